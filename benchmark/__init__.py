@@ -1,0 +1,1 @@
+"""The paper's grid, its report, and the measurements behind the docs."""

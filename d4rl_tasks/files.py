@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from d4rl_tasks.errors import UserError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -18,6 +20,14 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    try:
+        with replacing(path) as scratch:
+            scratch.write_bytes(contents)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. Its earlier contents, if any, are intact.") from error
 
 
 def sha256(path: Path) -> str:

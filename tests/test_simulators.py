@@ -32,9 +32,8 @@ def replay(path):
         data.qvel = golden["init_qvel"][episode] if t == start else golden["qvel"][t - 1]
         mujoco.mj_forward(model, data)
         observation, reward, terminated, _, _ = env.step(golden["actions"][t].astype(np.float64))
-        done = terminated or t - start + 1 == CATALOG[env_id].horizon
         errors.append((abs(observation - golden["observations"][t]).max(), abs(reward - golden["rewards"][t])))
-        assert done == golden["dones"][t], f"step {t}"
+        assert terminated == golden["dones"][t], f"step {t}"
     assert CATALOG[env_id].horizon == golden["max_episode_steps"]
     return np.array(errors)
 

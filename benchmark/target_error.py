@@ -18,7 +18,8 @@ from torch import Tensor
 
 import sajrip_continuous
 import sajrip_gaussian_ablation
-from d4rl_tasks import Task, checkpoints, load_task, plain_errors
+from d4rl_tasks import Task, checkpoints, plain_errors
+from d4rl_tasks.runs import load_data
 
 PAPER = {"num_smooth_states": 50, "num_action_samples": 1, "sigma_bellman": 3e-4, "mirrored_noise": False}
 PATHS = {
@@ -85,14 +86,13 @@ def main(runs: list[Path], /, draws: int = 64) -> None:
     failed = False
     for run in runs:
         saved = checkpoints.read(run)
-        env_id, path = saved["args"]["env_id"], saved["args"]["dataset_path"]
-        task = load_task(env_id, Path(path) if path else None, saved["args"]["original_d4rl"])
+        task = load_data(saved)
         effect, errors = precision(saved, task, device)
         failed |= max(errors.values()) >= effect
-        first.append([env_id, f"{saved['step']:,}", *(f"{value:.1e}" for value in (effect, *errors.values()))])
+        first.append([task.env_id, f"{saved['step']:,}", *(f"{value:.1e}" for value in (effect, *errors.values()))])
         if draws > 1:
             spread, spreads, mean_t, rms_t = mirrored(saved, task, device, draws)
-            second.append([env_id, *(f"{value:.3g}" for value in (spread, *spreads.values())), f"{mean_t:.2f}", f"{rms_t:.2f}"])
+            second.append([task.env_id, *(f"{value:.3g}" for value in (spread, *spreads.values())), f"{mean_t:.2f}", f"{rms_t:.2f}"])
     for header, *rows in (first, second):
         if rows:
             print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), end="\n\n")

@@ -26,7 +26,7 @@ from tqdm import tqdm
 from d4rl_tasks import checkpoints, evaluation, logs, settings
 from d4rl_tasks.errors import UserError
 from d4rl_tasks.files import write_whole
-from d4rl_tasks.tasks import Simulator, Spaces, Task, normalize
+from d4rl_tasks.tasks import Simulator, Spaces, Task, load_task, normalize
 
 RESULT_VERSION = 1
 CHECK_LOSSES_EVERY = 100  # updates; reading a loss waits for the device
@@ -263,6 +263,15 @@ def load_policy(run_dir: Path, make_policy: Callable[[Spaces], nn.Module]) -> tu
     _check_actor(run_dir, saved, policy)
     policy.load_state_dict(saved["networks"]["policy"])
     return policy, saved
+
+
+def load_data(saved: dict[str, Any], dataset_path: Path | None = None) -> Task:
+    """The task that a checkpoint was trained on. `dataset_path` is for data that has moved since."""
+    args, data = saved["args"], saved["data"]
+    task = load_task(args["env_id"], dataset_path or (args["dataset_path"] and Path(data["path"])), args["original_d4rl"])
+    if task.data["transitions_sha256"] != data["transitions_sha256"]:
+        raise UserError(f"{task.data['path']} does not hold the data that the run was trained on")
+    return task
 
 
 def evaluate_saved(args: Any, make_policy: Callable[[Spaces], nn.Module]) -> None:

@@ -143,7 +143,7 @@ def load_task(env_id: str, dataset_path: Path | None = None, use_original_d4rl: 
     for array in transitions:
         contents.update(array.data)
     data = {
-        "path": str(path),
+        "path": str(path.absolute()),
         "rows": len(transitions.rewards),
         "sha256": digest,
         "transitions_sha256": contents.hexdigest(),

@@ -219,7 +219,9 @@ def start_worker(lock: object) -> None:
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     args.models = tuple(dict.fromkeys(args.models))
-    if not (args.models and min(args.gan_epochs, args.cvae_epochs) >= 1 and 0 < args.learning_rate <= 1 and 0 <= args.seed < 2**32):
+    if not (
+        args.models and min(args.gan_epochs, args.cvae_epochs) >= 1 and 0 < args.learning_rate <= 1 and 0 <= args.seed < 2**32
+    ):
         sys.exit("error: --models needs a name, epochs must be at least 1, --learning-rate in (0, 1] and --seed in [0, 2^32)")
     run_dir = (args.run_dir or Path(f"runs/eight-gaussian__{args.exp_name}__{args.seed}__{int(time.time())}")).expanduser()
     if run_dir.is_file() or any(run_dir.glob("*")):

@@ -25,7 +25,9 @@ def draw(actions: dict[str, np.ndarray], spaces: Spaces, caption: str, output: P
     low, high = np.array(spaces.action_low[:2]), np.array(spaces.action_high[:2])
     x, y = np.meshgrid(*np.linspace(low - 0.2 * (high - low), high + 0.2 * (high - low), 90).T)
     rng = np.random.default_rng(0)  # a trace of noise, because the estimate needs spread in both dimensions
-    densities = [gaussian_kde(rng.normal(a[:, :2], 1e-3 * (high - low) + 1e-9).T)([x.ravel(), y.ravel()]) for a in actions.values()]
+    densities = [
+        gaussian_kde(rng.normal(a[:, :2], 1e-3 * (high - low) + 1e-9).T)([x.ravel(), y.ravel()]) for a in actions.values()
+    ]
     figure = Figure(figsize=(10, 3.7), layout="constrained")
     for axes, name, density in zip(figure.subplots(1, 3, sharex=True, sharey=True), actions, densities, strict=True):
         shade = np.sqrt(density / np.max(densities)).reshape(x.shape)

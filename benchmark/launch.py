@@ -106,7 +106,12 @@ def main() -> None:
             report.write(runs_dir, Path(env.get("REPORT_DIR", "report")).expanduser())
     finally:
         if failed:
-            print(f"{len(failed)} of {len(jobs)} runs failed. Their logs:", *(job.log for job in failed), sep="\n  ", file=sys.stderr)
+            print(
+                f"{len(failed)} of {len(jobs)} runs failed. Their logs:",
+                *(job.log for job in failed),
+                sep="\n  ",
+                file=sys.stderr,
+            )
     sys.exit(1 if failed else 0)
 
 

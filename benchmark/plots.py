@@ -9,11 +9,13 @@ from matplotlib.lines import Line2D
 
 from benchmark import scores
 
-LEGEND_FOR_MARKS = f"{scores.CHANGED} shortened, or other settings than the paper's    {scores.UNOFFICIAL} not D4RL's official file"
+LEGEND_FOR_MARKS = (
+    f"{scores.CHANGED} shortened, or other settings than the paper's    {scores.UNOFFICIAL} not D4RL's official file"
+)
 
 
 def learning_curves(runs: list[scores.Run], variants: list[str], path: Path) -> None:
-    """A panel for each task: the running mean of five evaluations, averaged over seeds, with a band from the worst to the best."""
+    """A panel for each task: the running mean of five evaluations, averaged over seeds, in a band from worst to best."""
     cells = scores.by_cell(runs, variants)
     tasks = list(dict.fromkeys(task for task, _ in cells))
     columns = min(4, len(tasks))
@@ -42,7 +44,9 @@ def learning_curves(runs: list[scores.Run], variants: list[str], path: Path) -> 
 
 def sigma_sweep(table: pd.DataFrame, sigmas: dict[str, float], path: Path) -> None:
     """Table 7's average and interquartile mean against sigma."""
-    average, iqm = (table[table["task"] == row].set_index("variant").rename(index=sigmas).sort_index() for row in ("average", "iqm"))
+    average, iqm = (
+        table[table["task"] == row].set_index("variant").rename(index=sigmas).sort_index() for row in ("average", "iqm")
+    )
     marks = "".join(sorted(set("".join(average["marks"]))))
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()

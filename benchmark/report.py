@@ -46,7 +46,9 @@ def markdown(table: pd.DataFrame, variants: list[str], raw: bool) -> str:
     for task, group in table.groupby("task", sort=False):
         cells = {row.variant: [our_cell(row), number(row.paper_mean, row.paper_std)] for row in group.itertuples()}
         note = " (raw return)" if not raw and (group["unit"] == "episodic_return").any() else ""
-        lines.append([SUMMARIES.get(task, as_text(task) + note), *(text for name in variants for text in cells.get(name, ["", ""]))])
+        lines.append(
+            [SUMMARIES.get(task, as_text(task) + note), *(text for name in variants for text in cells.get(name, ["", ""]))]
+        )
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

@@ -118,7 +118,9 @@ def table(runs: list[Run], variants: list[str], raw: bool = False) -> pd.DataFra
             common = {"n": len(shared), "marks": marks_of([run for task in shared for run in cells[task, variant]])}
             keys = [("average", variant)] if shared == grid.TASKS else [(task, variant) for task in shared]
             published = paper["mean"].reindex(keys).mean(skipna=False)
-            finals = [np.array([run.curve["normalized_score"].iloc[-LAST:].mean() for run in cells[task, variant]]) for task in shared]
+            finals = [
+                np.array([run.curve["normalized_score"].iloc[-LAST:].mean() for run in cells[task, variant]]) for task in shared
+            ]
             iqm = dict(zip(("mean", "low", "high"), interquartile_mean(finals), strict=True))
             rows["average", variant] = common | {"unit": "normalized_score", "mean": mean, "paper_mean": published}
             rows["rank", variant] = common | {"unit": "rank", "mean": rank}

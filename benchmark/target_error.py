@@ -55,7 +55,9 @@ def precision(saved: dict[str, Any], task: Task, device: torch.device, paths: di
     s, z = exact.noisy_copies(s_next)
     truth = exact.smoothed_value(s.double(), z.double())
     effect = rms(truth - exact.smoothed_value(s_next[:, None].expand_as(s).double(), z.double()))
-    return effect, {name: rms(trained_agent(saved, task, device, **path).smoothed_value(s, z) - truth) for name, path in paths.items()}
+    return effect, {
+        name: rms(trained_agent(saved, task, device, **path).smoothed_value(s, z) - truth) for name, path in paths.items()
+    }
 
 
 @torch.no_grad()
@@ -92,7 +94,9 @@ def main(runs: list[Path], /, draws: int = 64) -> None:
         first.append([task.env_id, f"{saved['step']:,}", *(f"{value:.1e}" for value in (effect, *errors.values()))])
         if draws > 1:
             spread, spreads, mean_t, rms_t = mirrored(saved, task, device, draws)
-            second.append([task.env_id, *(f"{value:.3g}" for value in (spread, *spreads.values())), f"{mean_t:.2f}", f"{rms_t:.2f}"])
+            second.append(
+                [task.env_id, *(f"{value:.3g}" for value in (spread, *spreads.values())), f"{mean_t:.2f}", f"{rms_t:.2f}"]
+            )
     for header, *rows in (first, second):
         if rows:
             print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), end="\n\n")

@@ -50,7 +50,9 @@ def _own_stream(seed: int, step: int) -> Iterator[np.random.Generator]:
         torch.set_num_threads(threads)
 
 
-def _play(policy: nn.Module, envs: list[gym.Env], rng: np.random.Generator, watch: Callable[[], Any] = lambda: None) -> list[float]:
+def _play(
+    policy: nn.Module, envs: list[gym.Env], rng: np.random.Generator, watch: Callable[[], Any] = lambda: None
+) -> list[float]:
     """One episode in each env, with one call of the policy for all that are still going."""
     going = {i: env.reset(seed=int(rng.integers(2**31)))[0] for i, env in enumerate(envs)}
     returns = [0.0] * len(envs)

@@ -51,8 +51,7 @@ class Run:
 
     def __init__(self, args: Any, task: Task, agent: Any) -> None:
         self.args, self.task, self.agent = args, task, agent
-        name = re.sub(r"[/\\:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir: Path = args.run_dir.expanduser() if args.run_dir else Path("runs", name)
+        self.dir: Path = args.run_dir.expanduser() if args.run_dir else _new_folder(args)
         self.settings = settings.as_plain_values(args) | {"run_dir": str(self.dir)}
         self.policy = copy.deepcopy(agent.policy).cpu()
         self.step = self.saved_step = 0
@@ -175,7 +174,9 @@ class Run:
                     self._save()
                 raise UserError(f"an evaluation worker was killed; resume with --run-dir {self.dir}") from None
             score = normalize(episodic_return, self.task.reference)
-            self.rows.append(self.waiting.popleft().row | {"eval/episodic_return": episodic_return, "eval/normalized_score": score})
+            self.rows.append(
+                self.waiting.popleft().row | {"eval/episodic_return": episodic_return, "eval/normalized_score": score}
+            )
             self.logs.add(self.rows[-1])
             self.bar.set_postfix_str(describe(episodic_return, score), refresh=False)
 
@@ -243,6 +244,18 @@ class Run:
             "versions": {"python": platform.python_version()} | {package: version(package) for package in PACKAGES},
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         }
+
+
+def _new_folder(args: Any) -> Path:
+    """Make the default folder. Of two runs that start in the same second, one takes the next second's name."""
+    name, second = re.sub(r"[/\\:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}"), int(time.time())
+    Path("runs").mkdir(exist_ok=True)
+    while True:
+        try:
+            (folder := Path("runs", f"{name}__{second}")).mkdir()
+            return folder
+        except FileExistsError:
+            second += 1
 
 
 def describe(episodic_return: float | None, score: float | None) -> str:

@@ -32,7 +32,11 @@ def use_fastest_float32() -> None:
 def offsets_pay(device: torch.device, copies: int) -> bool:
     if copies < MANY_COPIES:
         return False
-    return torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+    return (
+        torch.cuda.is_bf16_supported(including_emulation=False)
+        if device.type == "cuda"
+        else torch.cpu._is_avx512_bf16_supported()
+    )
 
 
 class OffsetLinear(nn.Linear):

@@ -121,8 +121,8 @@ class MLP(nn.Module):
         self.fc3 = nn.Linear(300, outputs)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        x = F.leaky_relu(self.fc1(torch.cat(inputs, dim=-1)))
-        x = F.leaky_relu(self.fc2(x))
+        x = F.leaky_relu_(self.fc1(torch.cat(inputs, dim=-1)))
+        x = F.leaky_relu_(self.fc2(x))
         return self.fc3(x)
 
 
@@ -160,6 +160,10 @@ class Policy(nn.Module):
         return a.gather(1, best.expand(-1, 1, a.shape[-1])).squeeze(1)
 
 
+def parameters(*nets: nn.Module) -> list[Tensor]:
+    return [p for net in nets for p in net.parameters()]
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     """One gradient step. Gradients are computed only for the parameters that this optimizer owns."""
     optimizer.zero_grad()
@@ -182,12 +186,11 @@ class Agent:
         self.qf2 = MLP(pair_dim, 1).to(device)
         self.discriminator = MLP(pair_dim, 1).to(device)  # gives a logit: D(s, a) is its sigmoid
         self.actor_target, self.qf1_target, self.qf2_target = copy.deepcopy((self.actor, self.qf1, self.qf2))
-        self.online_parameters = [*self.actor.parameters(), *self.qf1.parameters(), *self.qf2.parameters()]
-        self.target_parameters = [*self.actor_target.parameters(), *self.qf1_target.parameters(), *self.qf2_target.parameters()]
+        self.online_parameters = parameters(self.actor, self.qf1, self.qf2)
+        self.target_parameters = parameters(self.actor_target, self.qf1_target, self.qf2_target)
 
         def adam(*nets: nn.Module, lr: float, beta1: float) -> torch.optim.Adam:
-            parameters = [p for net in nets for p in net.parameters()]
-            return torch.optim.Adam(parameters, lr, betas=(beta1, 0.999), fused=True, capturable=args.cuda_graphs)
+            return torch.optim.Adam(parameters(*nets), lr, betas=(beta1, 0.999), fused=True, capturable=args.cuda_graphs)
 
         self.q_optimizer = adam(self.qf1, self.qf2, lr=args.q_lr, beta1=0.9)
         self.actor_optimizer = adam(self.actor, lr=args.policy_lr, beta1=0.4)
@@ -269,8 +272,8 @@ class Agent:
         return -F.logsigmoid(self.discriminator(s_fake, a_fake)).mean()  # -log D
 
     def discriminator_loss(self, s: Tensor, a: Tensor, labels: Tensor, s_fake: Tensor, a_fake: Tensor) -> tuple[Tensor, ...]:
-        real, fake = self.discriminator(torch.stack([s, s_fake]), torch.stack([a, a_fake])).squeeze(2)
-        loss = F.binary_cross_entropy_with_logits(real, labels) + F.binary_cross_entropy_with_logits(fake, torch.zeros_like(fake))
+        real, fake = self.discriminator(s, a).squeeze(1), self.discriminator(s_fake, a_fake).squeeze(1)
+        loss = F.binary_cross_entropy_with_logits(real, labels) - F.logsigmoid(-fake).mean()  # the second is -log(1 - D)
         return loss, real.detach().sigmoid().mean(), fake.detach().sigmoid().mean()
 
     @torch.no_grad()
@@ -285,13 +288,15 @@ def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
     """Return `agent.update`, made faster. Nothing here is needed to understand the algorithm."""
     args, device = agent.args, agent.device
     copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
+    targets = agent.actor_target.net, agent.qf1_target, agent.qf2_target
     speed.use_fastest_float32()
     if args.bfloat16_offsets and speed.offsets_pay(device, copies):
-        for net in (agent.actor_target.net, agent.qf1_target, agent.qf2_target):
+        for net in targets:
             net.fc2 = speed.OffsetLinear(net.fc2)
     if speed.should_compile(args.compile, device, args.total_timesteps, args.batch_size, copies):
-        for net in (agent.qf1_target, agent.qf2_target):
-            net.fc3 = speed.DotLinear(net.fc3)
+        for net in targets:
+            net.fc1 = speed.NarrowLinear(net.fc1)
+            net.fc3 = speed.DotLinear(net.fc3) if net.fc3.out_features == 1 else net.fc3
         losses = ["critic_loss", "lower_q", "generator_loss", "discriminator_loss"] if device.type == "cuda" else []
         speed.compile_methods(agent, ["smoothed_value", *losses])
     if device.type == "cpu":

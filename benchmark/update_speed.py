@@ -2,21 +2,25 @@
 
     python -m benchmark.update_speed
 
-Each measurement has a fresh process, so none inherits another's settings or memory. The updates are those after the warm start.
+Each version has its own process, so none inherits another's settings or memory, and they take turns, so a change in the
+machine's speed falls on all. The updates are those after the warm start.
 """
 
+import functools
 import importlib.util
-import math
+import itertools
 import multiprocessing
 import os
 import resource
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -51,66 +55,100 @@ class Options:
     """size of the dataset"""
     cuda: bool = True
     """use the GPU if there is one"""
+    profile: bool = False
+    """show where the script's time goes, and compare nothing"""
 
 
-def trainer(version: str, task_name: str, variant: str, rows: int, device: torch.device, updates: int) -> Callable[[], None]:
-    args, task = Args(**VARIANTS[variant] | OURS.get(version, {})), random_task(*SIZES[task_name], rows=rows)
-    if version == "jax":
-        os.environ["JAX_PLATFORMS"] = device.type  # so that it fails rather than fall back to the CPU
+class Case(NamedTuple):
+    version: str
+    task: str
+    variant: str
+    rows: int
+    device: torch.device
+
+    @property
+    def updates_per_call(self) -> int:
+        return 500 if self.device.type == "cuda" else {"full": 4, "basic": 20}[self.variant]
+
+
+@functools.cache
+def trainer(case: Case) -> Callable[[], None]:
+    args = Args(**VARIANTS[case.variant] | OURS.get(case.version, {}))
+    task = random_task(*SIZES[case.task], rows=case.rows)
+    if case.version == "jax":
+        os.environ["JAX_PLATFORMS"] = case.device.type  # so that it fails rather than fall back to the CPU
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other versions share the GPU
         from benchmark.jax_version import Jax
 
-        return Jax(args, task).trainer(updates)
-    update = Eager(args, task, device).update if version == "eager" else speed_up(Agent(args, task, device))
+        return Jax(args, task).trainer(case.updates_per_call)
+    update = Eager(args, task, case.device).update if case.version == "eager" else speed_up(Agent(args, task, case.device))
 
     def train() -> None:
-        for step in range(1, updates + 1):
+        for step in range(1, case.updates_per_call + 1):
             update(step % args.policy_frequency == 0, False)
-        if device.type == "cuda":
+        if case.device.type == "cuda":
             torch.cuda.synchronize()
 
     return train
 
 
-def measure(version: str, task: str, variant: str, device: torch.device, options: Options) -> tuple[list[float], float, float]:
-    """The rate in each block, the seconds until the first updates had run, and the peak host memory in MB."""
-    updates = 500 if device.type == "cuda" else {"full": 4, "basic": 40}[variant]
-    start = time.perf_counter()
-    train = trainer(version, task, variant, options.rows, device, updates)
-    train()
-    ready = time.perf_counter()
-    train()
-    calls = max(1, math.ceil(options.seconds / (time.perf_counter() - ready)))
-    rates = []
-    for _ in range(options.repeats):
-        block_start = time.perf_counter()
-        for _ in range(calls):
-            train()
-        rates.append(calls * updates / (time.perf_counter() - block_start))
+def block(case: Case, seconds: float) -> tuple[float, float, float]:
+    """Train for at least `seconds`. Returns the updates per second, the time taken, and the process's peak memory in MB."""
+    start, calls, elapsed = time.perf_counter(), 0, 0.0
+    while not calls or elapsed < seconds:
+        trainer(case)()
+        calls, elapsed = calls + 1, time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return rates, ready - start, peak / 1e6
+    return calls * case.updates_per_call / elapsed, elapsed, peak / 1e6
+
+
+def compare(cases: list[Case], options: Options) -> None:
+    with ExitStack() as stack:
+        processes = {case: stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for case in cases}
+        first = {case: process.submit(block, case, 0).result() for case, process in processes.items()}
+        rounds = [
+            {case: process.submit(block, case, options.seconds).result() for case, process in processes.items()}
+            for _ in range(options.repeats)
+        ]
+    rates = {case.version: [blocks[case][0] for blocks in rounds] for case in cases}
+    medians = {version: statistics.median(values) for version, values in rates.items()}
+    for case in cases:
+        speed = f"{medians[case.version]:.1f} ({min(rates[case.version]):.1f}-{max(rates[case.version]):.1f})"
+        ratios = [f"{medians[case.version] / medians[name]:.1f}" if name in medians else "" for name in ("eager", "jax")]
+        cells = [case.task, case.variant, case.version, speed, *ratios, f"{first[case][1]:.0f}", f"{rounds[-1][case][2]:.0f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def profile(case: Case) -> None:
+    block(case, 0)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        rate, seconds, _ = block(case, 1)
+    print(f"{case.task}, {case.variant}: {1000 / rate:.1f} ms an update under the profiler, of which")
+    times = {
+        f"{event.key[:30]} {event.input_shapes[:3]}": event.self_device_time_total or event.self_cpu_time_total
+        for event in profiler.key_averages(group_by_input_shape=True)
+    }
+    for name, microseconds in Counter(times).most_common(16):
+        print(f"{microseconds / 1000 / (rate * seconds):7.2f} ms  {name}")
 
 
 def main() -> None:
     options = flags.parse(Options, __doc__)
     device = torch.device("cuda" if options.cuda and torch.cuda.is_available() else "cpu")
-    baselines = ["eager", "jax"] if importlib.util.find_spec("optax") else ["eager"]
-    if "jax" not in baselines:
-        print("JAX is left out: pip install jax optax (on a GPU, 'jax[cuda12]')")
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__} on {hardware}\n")
+    if options.profile:
+        for variant, task in itertools.product(options.variants, options.tasks):
+            profile(Case("ours", task, variant, options.rows, device))
+        return
+    baselines = ["eager", "jax"] if importlib.util.find_spec("optax") else ["eager"]
+    if "jax" not in baselines:
+        print("JAX is left out: pip install jax optax (on a GPU, 'jax[cuda12]')\n")
     print("| task | variant | version | updates/s, median (range) | x eager | x JAX | start, s | peak MB |\n" + "|---" * 8 + "|")
-    for variant in options.variants:
+    for variant, task in itertools.product(options.variants, options.tasks):
         versions = [*baselines, "ours", *(["ours-cuda-graphs"] if device.type == "cuda" else [])]
         versions += [f"ours-{extra}" for extra in options.extras if variant == "full"]
-        for task in options.tasks:
-            medians = {}
-            for version in versions:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    rates, start, peak = process.submit(measure, version, task, variant, device, options).result()
-                rate = medians[version] = statistics.median(rates)
-                ratios = " | ".join(f"{rate / medians[name]:.1f}" if name in medians else "" for name in ("eager", "jax"))
-                speed = f"{rate:.1f} ({min(rates):.1f}-{max(rates):.1f})"
-                print(f"| {task} | {variant} | {version} | {speed} | {ratios} | {start:.0f} | {peak:.0f} |", flush=True)
+        compare([Case(version, task, variant, options.rows, device) for version in versions], options)
 
 
 if __name__ == "__main__":

@@ -39,28 +39,35 @@ def offsets_pay(device: torch.device, copies: int) -> bool:
     )
 
 
-class OffsetLinear(nn.Linear):
-    """`layer`, for inputs (batch, copies, features) whose copies are alike: W x = W mean + W (x - mean).
-
-    The mean goes through in float32 and only the small offsets in bfloat16. Rounding x itself would erase the noise
-    that tells the copies apart.
-    """
+class SameWeights(nn.Linear):
+    """Stands in for `layer` and shares its parameters. Each subclass is another way to compute the same outputs."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
+
+
+class OffsetLinear(SameWeights):
+    """For inputs (batch, copies, features) whose copies are alike: W x = W mean + W (x - mean).
+
+    The mean goes through in float32 and only the small offsets in bfloat16. Rounding x itself would erase the noise
+    that tells the copies apart.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         mean = x.mean(dim=1, keepdim=True)
         return F.linear(mean, self.weight, self.bias) + F.linear((x - mean).bfloat16(), self.weight.bfloat16())
 
 
-class DotLinear(nn.Linear):
-    """`layer`, which has one output, as a sum of products: the compiler can fuse that with the activation before it."""
+class NarrowLinear(SameWeights):
+    """For few inputs: the bias is the weight of one more input, fixed at 1, so the wide output is written only once."""
 
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__(layer.in_features, 1, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, 1), value=1.0) @ torch.cat([self.weight.T, self.bias[None]])
+
+
+class DotLinear(SameWeights):
+    """For one output: a sum of products, which the compiler can fuse with the activation before it."""
 
     def forward(self, x: Tensor) -> Tensor:
         return (x * self.weight).sum(dim=-1, keepdim=True) + self.bias

@@ -289,7 +289,6 @@ def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
     args, device = agent.args, agent.device
     copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
     targets = agent.actor_target.net, agent.qf1_target, agent.qf2_target
-    speed.use_fastest_float32()
     if args.bfloat16_offsets and speed.offsets_pay(device, copies):
         for net in targets:
             net.fc2 = speed.OffsetLinear(net.fc2)
@@ -300,6 +299,7 @@ def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
         losses = ["critic_loss", "lower_q", "generator_loss", "discriminator_loss"] if device.type == "cuda" else []
         speed.compile_methods(agent, ["smoothed_value", *losses])
     if device.type == "cpu":
+        speed.use_fastest_float32()
         agent.smoothed_value = speed.in_cache_sized_chunks(agent.smoothed_value)  # type: ignore[method-assign,assignment]
     return speed.cuda_graphed(agent.update, device) if args.cuda_graphs else agent.update
 

@@ -4,11 +4,13 @@ import math
 from pathlib import Path
 
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from benchmark import scores
 
+PALETTE = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # ten strong colours, then their pale forms
 LEGEND_FOR_MARKS = (
     f"{scores.CHANGED} shortened, or other settings than the paper's    {scores.UNOFFICIAL} not D4RL's official file"
 )
@@ -22,7 +24,7 @@ def learning_curves(runs: list[scores.Run], variants: list[str], path: Path) -> 
     rows = math.ceil(len(tasks) / columns)
     figure = Figure(figsize=(max(7, 3.6 * columns), 2.7 * rows + 1), layout="constrained")
     panels = {task: figure.add_subplot(rows, columns, i + 1) for i, task in enumerate(tasks)}
-    colours = {variant: f"C{i}" for i, variant in enumerate(variants) if any(variant == name for _, name in cells)}
+    colours = {variant: PALETTE[i % 20] for i, variant in enumerate(variants) if any(variant == name for _, name in cells)}
     for (task, variant), cell in cells.items():
         unit = "normalized_score" if all(run.has_score for run in cell) else "episodic_return"
         seeds = pd.concat([run.curve[unit].rolling(scores.LAST, min_periods=1).mean() for run in cell], axis=1).sort_index()

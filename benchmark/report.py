@@ -4,6 +4,7 @@ python -m benchmark.report runs/grid --output report
 """
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import tyro
 
 from benchmark import grid, plots, scores
 from d4rl_tasks import UserError, plain_errors
+from d4rl_tasks.flags import flag
 
 SUMMARIES = {"average": "**Average**", "rank": "**Mean rank**", "iqm": "**Interquartile mean**"}
 INTRODUCTION = f"""\
@@ -52,12 +54,23 @@ def markdown(table: pd.DataFrame, variants: list[str], raw: bool) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def command(result: dict[str, Any]) -> str:
+    """The command that makes a run: its script, and the flags that are not at their defaults."""
+    script = next(script for script, _ in grid.VARIANTS.values() if script.Actor.kind == result["actor"])
+    args, words = result["args"], ["python", Path(script.__file__).name]
+    for name, default in (vars(script.Args(env_id=args["env_id"])) | {"env_id": None}).items():
+        value = args.get(name, default)
+        if value != default:
+            words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
+    return shlex.join(words)
+
+
 def listing(runs: list[scores.Run]) -> pd.DataFrame:
     return pd.DataFrame(
         {"task": run.task, "variant": run.variant, "seed": run.result["args"]["seed"], "updates": run.curve.index[-1]}
         | {key: run.result[key] for key in ("episodic_return", "normalized_score", "device")}
         | {"data_score": run.result["data"]["normalized_score"], "data": run.result["data"]["origin"]}
-        | {"marks": run.marks, "folder": run.folder}
+        | {"marks": run.marks, "command": command(run.result)}
         for run in runs
     )
 
@@ -83,6 +96,8 @@ def write(runs_dir: Path = Path("runs/grid"), /, output: Path = Path("report")) 
             sigmas = {variant: scores.paper_args(variant, "", 0)["sigma_bellman"] for variant in variants}
             plots.sigma_sweep(table, sigmas, output / "sigma.png")
             parts.append("![Score against sigma](sigma.png)\n")
+    plots.learning_curves(runs, sorted({run.variant for run in runs}), output / "curves.png")
+    parts.append("## Every run, experiments included\n\n![All learning curves](curves.png)\n")
     (output / "report.md").write_text("\n".join(parts), encoding="utf-8")
     print(f"wrote {output / 'report.md'}")
 

@@ -1,5 +1,6 @@
 """General ways to make a PyTorch update faster. docs/speed.md gives what each one gains."""
 
+import functools
 import os
 import shutil
 import sysconfig
@@ -19,12 +20,17 @@ CHUNK_ROWS = 4096
 EAGER_CALLS_BEFORE_CAPTURE = 3
 
 
+@functools.cache
 def use_fastest_float32() -> None:
     """Speed up the CPU's float32 arithmetic without changing its precision."""
-    # This setting hands float32 products to oneDNN, which is twice as fast as MKL on AMD. It also permits rounding to
-    # bfloat16, which oneDNN does only with AMX, so those processors are left alone. A test checks the precision.
     if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
-        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+        # This setting hands float32 products to oneDNN, which is twice as fast as MKL on AMD. It also permits rounding
+        # to bfloat16, which oneDNN does only with AMX. The probe undoes it if a version of the library rounds here too.
+        matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        matmul.fp32_precision = "bf16"
+        probe = torch.full((512, 400), 1 + 2**-20)
+        if not torch.equal(F.linear(probe, torch.eye(300, 400)), probe[:, :300]):
+            matmul.fp32_precision = "none"
     # Once it has freed a block this large, glibc keeps smaller ones for reuse rather than faulting in new pages.
     torch.empty(30 * 2**20, dtype=torch.uint8)
 

@@ -73,7 +73,8 @@ def test_the_report_marks_what_is_no_reproduction(tmp_path):
     text = (tmp_path / "report" / "report.md").read_text()
     for cell in ("1.0 ± 0.0 (n=1)† |", "2.0 ± 0.0 (n=1)‡ |", "3.0 ± 0.0 (n=1)† |", "4.0 ± 0.0 (n=1) |", "2.0 (3 tasks)†‡ |"):
         assert cell in text
-    assert "500.0" not in text and "my-experiment" in (tmp_path / "report" / "runs.csv").read_text()
+    assert "500.0" not in text and len(commands := set(pd.read_csv(tmp_path / "report" / "runs.csv")["command"])) == 5
+    assert f"python sajrip_continuous.py --env-id {HOPPER} --exp-name joint --log-alpha 1.0" in commands
     assert (tmp_path / "report" / "sigma.png").exists()
 
 
@@ -84,7 +85,7 @@ def test_two_runs_of_one_seed_are_refused(tmp_path):
         scores.read_runs(tmp_path)
 
 
-def test_figure_3_needs_one_run_of_each_actor_on_the_same_data(train, tmp_path, monkeypatch):
+def test_figure_3_needs_one_run_of_each_actor_on_the_same_data(train, tmp_path):
     def run(name, seed, **more):
         np.savez(tmp_path / f"{name}.npz", **random_arrays(4, 2, rows=200, seed=seed))
         return train(name, env_id="none", dataset_path=tmp_path / f"{name}.npz", **more)

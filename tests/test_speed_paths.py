@@ -26,6 +26,13 @@ def test_float32_products_keep_their_precision(shape):
         assert (product - exact).norm() < 1e-6 * exact.norm()
 
 
+def test_a_library_that_rounds_float32_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none")
+    monkeypatch.setattr(speed.F, "linear", lambda x, w: x.bfloat16().float() @ w.T)
+    speed.use_fastest_float32.__wrapped__()
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
 @BOTH_SCRIPTS
 def test_every_path_keeps_the_precision_rule_on_trained_weights(script, train, monkeypatch):
     folder = train(script=script, total_timesteps=600, eval_frequency=600, batch_size=64, tau=0.05, q_lr=1e-3, log_alpha=0.0)

@@ -290,7 +290,8 @@ def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
     copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
     targets = agent.actor_target.net, agent.qf1_target, agent.qf2_target
     if args.bfloat16_offsets and speed.offsets_pay(device, copies):
-        for net in targets:
+        # With few state dimensions z moves the actor's layers a long way, and its offsets are not small enough to round.
+        for net in targets if agent.states.shape[1] >= 8 else targets[1:]:
             net.fc2 = speed.OffsetLinear(net.fc2)
     if speed.should_compile(args.compile, device, args.total_timesteps, args.batch_size, copies):
         for net in targets:

@@ -2,7 +2,7 @@
 
     python -m benchmark.kill_and_resume --kills 30
 
-Checkpoints are made frequent, so that many of the kills fall on a write or an evaluation.
+Checkpoints are made frequent, so that some of the kills fall on a write or an evaluation.
 """
 
 import random
@@ -29,7 +29,7 @@ def command(run_dir: Path, updates: int, workers: int = 0) -> list[str]:
 
 
 def main(kills: int = 30, seed: int = 0) -> None:
-    rng, in_a_write, in_an_evaluation, step = random.Random(seed), 0, 0, 0
+    rng, in_a_write, step = random.Random(seed), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         killed, alone = Path(scratch, "killed"), Path(scratch, "alone")
         for kill in range(kills):
@@ -43,7 +43,6 @@ def main(kills: int = 30, seed: int = 0) -> None:
             assert saved["step"] >= step, "a checkpoint was lost"
             step = saved["step"]
             in_a_write += (killed / ".partial-checkpoint.pt").exists()
-            in_an_evaluation += bool(saved["unscored"])
         for folder in (killed, alone):
             subprocess.run(command(folder, step + 20), check=True, capture_output=True)
 
@@ -54,7 +53,7 @@ def main(kills: int = 30, seed: int = 0) -> None:
         pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
         events = EventAccumulator(str(killed), purge_orphaned_data=False).Reload().Scalars("losses/qf_loss")
         assert [event.step for event in events] == list(ours["step"])
-    print(f"{kills} kills: {in_a_write} left a half-written checkpoint, {in_an_evaluation} an evaluation to do again")
+    print(f"{kills} kills: {in_a_write} left a half-written checkpoint")
     print(f"after {step + 20:,} updates, the networks, optimizers, random state and {len(ours)} log rows are identical")
 
 

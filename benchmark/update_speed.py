@@ -34,7 +34,7 @@ OURS: dict[str, dict[str, Any]] = {
     "ours": {},
     "ours-no-compile": {"compile": False},
     "ours-float32": {"bfloat16_offsets": False},
-    "ours-mirrored": {"mirrored_noise": True, "num_smooth_states": 20},
+    "ours-mirrored": {"mirrored_noise": True, "num_smooth_states": 16},
     "ours-cuda-graphs": {"cuda_graphs": True},
 }
 

@@ -11,7 +11,8 @@ import sajrip_gaussian_ablation
 from benchmark import target_error
 from benchmark.eager import Eager
 from benchmark.synthetic import random_task
-from d4rl_tasks import UserError, checkpoints, load_task, speed
+from d4rl_tasks import UserError, checkpoints, generate, speed
+from d4rl_tasks.runs import load_data
 
 TASK = random_task(6, 2, rows=200)
 BOTH_SCRIPTS = pytest.mark.parametrize("script", [sajrip_continuous, sajrip_gaussian_ablation])
@@ -34,13 +35,20 @@ def test_a_library_that_rounds_float32_is_not_used(monkeypatch):
 
 
 @BOTH_SCRIPTS
-def test_every_path_keeps_the_precision_rule_on_trained_weights(script, train, monkeypatch):
-    folder = train(script=script, total_timesteps=600, eval_frequency=600, batch_size=64, tau=0.05, q_lr=1e-3, log_alpha=0.0)
+@pytest.mark.parametrize("state_dim", [3, 11])  # the actor has offsets only in the second
+def test_every_path_keeps_the_precision_rule_on_trained_weights(script, state_dim, train, tmp_path, monkeypatch):
+    data = {}
+    if state_dim == 11:
+        generate.save(
+            tmp_path / "data.hdf5", generate.roll_out("hopper-medium-v0", lambda _, rng: rng.uniform(-1, 1, 3), 3000, 0)
+        )
+        data = {"env_id": "hopper-medium-v0", "dataset_path": tmp_path / "data.hdf5"}
+    folder = train(script=script, total_timesteps=600, eval_frequency=600, batch_size=64, tau=0.05, q_lr=1e-3, **data)
     saved = checkpoints.read(folder)
     monkeypatch.setattr(speed, "offsets_pay", lambda *_: True)  # emulated where bfloat16 is not native
     can_compile = script is sajrip_continuous and speed.should_compile(None, CPU, 10**6, 512, 51)
     paths = {name: path for name, path in target_error.PATHS.items() if can_compile or not path["compile"]}
-    task = load_task(saved["args"]["env_id"])
+    task = load_data(saved)
     effect, errors = target_error.precision(saved, task, CPU, paths)
     assert errors["float32"] < errors["offsets"]
     assert max(errors.values()) < effect

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import sajrip_gaussian_ablation
 from benchmark.eager import Eager
 from benchmark.synthetic import random_task
-from d4rl_tasks import Spaces, checkpoints
+from d4rl_tasks import Spaces, checkpoints, speed
 from sajrip_continuous import Actor, Agent, Args, Policy, speed_up
 
 TASK = dataclasses.replace(random_task(5, 2, rows=300), spaces=Spaces(5, [-1.0, 0.0], [1.0, 3.0]))
@@ -69,6 +69,7 @@ def test_target_equals_the_oracles(changes):
         {"matching": "conditional"},
         {"num_smooth_states": 0, "sigma_joint": 0.0},
         {"num_action_samples": 2},
+        {"compile": speed.should_compile(None, CPU, 10**6, 512, 51)},  # as on a long run, where there is a compiler
     ],
 )
 def test_losses_and_parameters_equal_the_oracles_during_and_after_the_warm_start(changes):

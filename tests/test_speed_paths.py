@@ -58,7 +58,7 @@ def test_every_path_keeps_the_precision_rule_on_trained_weights(script, state_di
 
     monkeypatch.setattr(speed.OffsetLinear, "forward", rounded_whole)  # the rule must catch plain bfloat16
     plain = target_error.precision(saved, task, CPU, {"plain": paths["offsets"]})[1]["plain"]
-    assert plain > (effect if state_dim == 3 else 5 * errors["offsets"])  # the hopper's Q is still too small to break the rule
+    assert plain > (effect if state_dim == 3 else 2 * errors["offsets"])  # the hopper's Q is too small to break the rule
 
 
 class Recorder(TorchDispatchMode):

@@ -28,7 +28,7 @@ def draw(actions: dict[str, np.ndarray], spaces: Spaces, caption: str, output: P
     densities = [
         gaussian_kde(rng.normal(a[:, :2], 1e-3 * (high - low) + 1e-9).T)([x.ravel(), y.ravel()]) for a in actions.values()
     ]
-    figure = Figure(figsize=(10, 3.7), layout="constrained")
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
     for axes, name, density in zip(figure.subplots(1, 3, sharex=True, sharey=True), actions, densities, strict=True):
         shade = np.sqrt(density / np.max(densities)).reshape(x.shape)
         axes.contourf(x, y, shade, levels=np.linspace(0.08, 1, 15), cmap="Blues", vmin=-0.1)

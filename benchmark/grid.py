@@ -12,6 +12,7 @@ class Variant(NamedTuple):
     changes: dict[str, Any]  # to the script's defaults, which are Table 2's
 
 
+SCRIPTS: dict[str, Any] = {script.Actor.kind: script for script in (sajrip_continuous, sajrip_gaussian_ablation)}
 BASIC = {"num_smooth_states": 0, "sigma_joint": 0.0}  # section 4.1: no state smoothing of either kind
 VARIANTS = {
     "joint": Variant(sajrip_continuous, {}),

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import shlex
 import sys
 from collections.abc import Collection, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 from benchmark import grid
 from d4rl_tasks import UserError, flags, settings
-from d4rl_tasks.files import sha256
+from d4rl_tasks.files import folder_name, sha256
 
 OWN_FLAGS = {"--env-id": "TASKS", "--seed": "SEEDS", "--run-dir": "RUNS_DIR", "--exp-name": "VARIANTS"}
 _sha256 = functools.cache(sha256)
@@ -61,7 +60,7 @@ def select(environ: Mapping[str, str], extra_flags: list[str], runs_dir: Path) -
         for task in tasks:
             for name in variants:
                 script, changes = grid.VARIANTS[name]
-                folder = runs_dir / name / re.sub(r"[/\\:]", "-", task) / f"seed{seed}"
+                folder = runs_dir / name / folder_name(task) / f"seed{seed}"
                 own = {"env_id": task, "seed": seed, **changes, "exp_name": name, "run_dir": folder}
                 argv = [*extra_flags, *(word for key, value in own.items() for word in (flags.flag(key), str(value)))]
                 jobs.append(Job(flags.parse(script.Args, argv=argv), shlex.join([sys.executable, script.__file__, *argv])))

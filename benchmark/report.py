@@ -56,7 +56,7 @@ def markdown(table: pd.DataFrame, variants: list[str], raw: bool) -> str:
 
 def command(result: dict[str, Any]) -> str:
     """The command that makes a run: its script, and the flags that are not at their defaults."""
-    script = next(script for script, _ in grid.VARIANTS.values() if script.Actor.kind == result["actor"])
+    script = grid.SCRIPTS[result["actor"]]
     args, words = result["args"], ["python", Path(script.__file__).name]
     for name, default in (vars(script.Args(env_id=args["env_id"])) | {"env_id": None}).items():
         value = args.get(name, default)

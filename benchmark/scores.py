@@ -44,7 +44,7 @@ def classify(result: dict[str, Any]) -> tuple[str, str]:
         for variant, (script, _) in grid.VARIANTS.items()
         if script.Actor.kind == result["actor"]
     }
-    if name in {script.Args.exp_name for script, _ in grid.VARIANTS.values()}:
+    if name in {script.Args.exp_name for script in grid.SCRIPTS.values()}:
         name = next((variant for variant, paper in papers.items() if all(args[key] == paper[key] for key in DEFINING)), name)
     paper = papers.get(name)
     as_paper = paper and args["total_timesteps"] == paper["total_timesteps"] and not settings.differences(args, paper)

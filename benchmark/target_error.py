@@ -16,8 +16,7 @@ import torch
 import tyro
 from torch import Tensor
 
-import sajrip_continuous
-import sajrip_gaussian_ablation
+from benchmark import grid
 from d4rl_tasks import Task, checkpoints, plain_errors
 from d4rl_tasks.runs import load_data
 
@@ -31,7 +30,7 @@ MIRRORED_COUNTS = (8, 12, 16, 20, 24, 32, 50)
 
 
 def trained_agent(saved: dict[str, Any], task: Task, device: torch.device, tuned: bool = True, **changes: Any) -> Any:
-    script: Any = sajrip_gaussian_ablation if saved["actor"] == "gaussian" else sajrip_continuous
+    script = grid.SCRIPTS[saved["actor"]]
     agent = script.Agent(script.Args(**saved["args"] | PAPER | {"cuda_graphs": False} | changes), task, device)
     checkpoints.restore_agent(agent, saved)
     if tuned:

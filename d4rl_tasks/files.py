@@ -1,7 +1,8 @@
-"""Writing a file whole or not at all, and hashing one."""
+"""Writing a file whole or not at all, hashing one, and naming a folder."""
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,11 @@ def write_whole(path: Path, contents: bytes) -> None:
             scratch.write_bytes(contents)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Its earlier contents, if any, are intact.") from error
+
+
+def folder_name(text: str) -> str:
+    """An id such as `D4RL/door/human-v2` or `my_module:MyEnv-v0` as one part of a path."""
+    return re.sub(r"[/\\:]", "-", text)
 
 
 def sha256(path: Path) -> str:

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import platform
-import re
 import signal
 import statistics
 import sys
@@ -25,7 +24,7 @@ from tqdm import tqdm
 
 from d4rl_tasks import checkpoints, evaluation, logs, settings
 from d4rl_tasks.errors import UserError
-from d4rl_tasks.files import write_whole
+from d4rl_tasks.files import folder_name, write_whole
 from d4rl_tasks.tasks import Simulator, Spaces, Task, load_task, normalize
 
 RESULT_VERSION = 1
@@ -200,7 +199,7 @@ class Run:
 
     def _save(self, *unscored: tuple) -> None:
         self._read_latest()
-        state = checkpoints.on_cpu(checkpoints.agent_state(self.agent))
+        state = checkpoints.agent_state(self.agent)
         if not all(tensor.isfinite().all() for weights in state["networks"].values() for tensor in weights.values()):
             raise self._diverged("a network's weights are not finite")
         self.rng[self.agent.device.type] = self._generator().get_state()
@@ -248,7 +247,7 @@ class Run:
 
 def _new_folder(args: Any) -> Path:
     """Make the default folder. Of two runs that start in the same second, one takes the next second's name."""
-    name, second = re.sub(r"[/\\:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}"), int(time.time())
+    name, second = folder_name(f"{args.env_id}__{args.exp_name}__{args.seed}"), int(time.time())
     Path("runs").mkdir(exist_ok=True)
     while True:
         try:

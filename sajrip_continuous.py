@@ -21,8 +21,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from d4rl_tasks import Spaces, Task, UserError, flags, is_adroit, load_task, plain_errors, speed
-from d4rl_tasks.runs import Run, evaluate_saved
+from d4rl_tasks import Spaces, Task, UserError, is_adroit, load_task, plain_errors
+from sajrip_utils import flags, speed
+from sajrip_utils.runs import Run, evaluate_saved
 
 
 @dataclass

@@ -16,7 +16,7 @@ from scipy.stats import gaussian_kde
 import sajrip_continuous
 import sajrip_gaussian_ablation
 from d4rl_tasks import Spaces, UserError, plain_errors
-from d4rl_tasks.runs import load_data, load_policy
+from sajrip_utils.runs import load_data, load_policy
 
 SAMPLES = 10_000
 

@@ -9,7 +9,8 @@ import pandas as pd
 import tyro
 from matplotlib.figure import Figure
 
-from d4rl_tasks import checkpoints, plain_errors
+from d4rl_tasks import plain_errors
+from sajrip_utils import checkpoints
 
 TAGS = ["losses/discriminator_loss", "gan/d_fake", "gan/action_spread", "eval/episodic_return"]
 

@@ -5,5 +5,5 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${PYTHON:-python}
 
 "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: PyTorch finds no CUDA device")'
-"$python" -m pytest tests/test_cuda.py
+"$python" -m pytest tests/scripts/test_cuda.py
 "$python" -m benchmark.update_speed "$@"

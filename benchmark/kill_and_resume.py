@@ -16,7 +16,7 @@ import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from d4rl_tasks import checkpoints
+from sajrip_utils import checkpoints
 
 FLAGS = "--env-id pendulum-random-generated --no-cuda --no-compile --batch-size 32 --num-smooth-states 8 --warm-start-steps 100"
 FLAGS += " --eval-frequency 10 --eval-episodes 1"

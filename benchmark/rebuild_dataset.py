@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from d4rl_tasks import UserError, generate, load_task, plain_errors
+from d4rl_tasks import UserError, load_task, plain_errors
+from d4rl_tasks.data import generate
 from d4rl_tasks.files import replacing
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import pandas as pd
 import tyro
 
-from benchmark import grid, plots, scores
+from benchmark.grid import variants as grid
+from benchmark.reporting import plots, scores
 from d4rl_tasks import UserError, plain_errors
-from d4rl_tasks.flags import flag
+from sajrip_utils.flags import flag
 
 SUMMARIES = {"average": "**Average**", "rank": "**Mean rank**", "iqm": "**Interquartile mean**"}
 INTRODUCTION = f"""\

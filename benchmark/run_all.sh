@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the paper's grid (benchmark/grid.py), then write the report. Run it again to go on after a stop.
+# Run the paper's grid (benchmark/grid/variants.py), then write the report. Run it again to go on after a stop.
 #
 #   bash benchmark/run_all.sh
 #   TABLES=4 TASKS="hopper-medium-v0 pen-expert-v0" SEEDS=0 bash benchmark/run_all.sh --total-timesteps 100000
@@ -13,4 +13,4 @@
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python}" -P -m benchmark.launch "$@"
+PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python}" -P -m benchmark.grid.launch "$@"

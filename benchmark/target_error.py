@@ -16,9 +16,10 @@ import torch
 import tyro
 from torch import Tensor
 
-from benchmark import grid
-from d4rl_tasks import Task, checkpoints, plain_errors
-from d4rl_tasks.runs import load_data
+from benchmark.grid import variants as grid
+from d4rl_tasks import Task, plain_errors
+from sajrip_utils import checkpoints
+from sajrip_utils.runs import load_data
 
 PAPER = {"num_smooth_states": 50, "num_action_samples": 1, "sigma_bellman": 3e-4, "mirrored_noise": False}
 PATHS = {

@@ -24,10 +24,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from benchmark.eager import Eager
-from benchmark.synthetic import SIZES, random_task
-from d4rl_tasks import flags, plain_errors
+from benchmark.baselines.eager import Eager
+from benchmark.baselines.synthetic import SIZES, random_task
+from d4rl_tasks import plain_errors
 from sajrip_continuous import Agent, Args, speed_up
+from sajrip_utils import flags
 
 VARIANTS: dict[str, dict[str, Any]] = {"full": {}, "basic": {"num_smooth_states": 0, "sigma_joint": 0.0}}
 OURS: dict[str, dict[str, Any]] = {
@@ -78,7 +79,7 @@ def trainer(case: Case) -> Callable[[], None]:
     if case.version == "jax":
         os.environ["JAX_PLATFORMS"] = case.device.type  # so that it fails rather than fall back to the CPU
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other versions share the GPU
-        from benchmark.jax_version import Jax
+        from benchmark.baselines.jax_version import Jax
 
         return Jax(args, task).trainer(case.updates_per_call)
     update = Eager(args, task, case.device).update if case.version == "eager" else speed_up(Agent(args, task, case.device))

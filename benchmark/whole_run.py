@@ -19,8 +19,10 @@ import pandas as pd
 import psutil
 import tyro
 
-from benchmark.synthetic import SIZES, random_arrays
-from d4rl_tasks import UserError, flags, generate, load_task, plain_errors
+from benchmark.baselines.synthetic import SIZES, random_arrays
+from d4rl_tasks import UserError, load_task, plain_errors
+from d4rl_tasks.data import generate
+from sajrip_utils import flags
 
 ENV_IDS = {
     "hopper": "hopper-medium-v0",

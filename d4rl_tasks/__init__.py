@@ -1,10 +1,7 @@
-"""What `import gym, d4rl` would give (catalog, datasets, simulators), and the plumbing around a training run.
+"""What `import gym, d4rl` would give: the catalog, the datasets and the simulators. It imports no PyTorch."""
 
-No part of the algorithm lives here. The modules that need PyTorch, such as `runs` and `speed`, are imported by name.
-"""
-
+from d4rl_tasks.envs.simulators import make_env
 from d4rl_tasks.errors import UserError, plain_errors
-from d4rl_tasks.simulators import make_env
 from d4rl_tasks.tasks import Spaces, Task, is_adroit, load_task
 
 __all__ = ["Spaces", "Task", "UserError", "is_adroit", "load_task", "make_env", "plain_errors"]

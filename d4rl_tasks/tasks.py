@@ -12,13 +12,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from d4rl_tasks import cache, minari_source, original_d4rl
-from d4rl_tasks.arrays import in_memory, open_arrays, read_arrays
-from d4rl_tasks.catalog import CATALOG, owner
+from d4rl_tasks.data import cache, minari_source
+from d4rl_tasks.data.arrays import in_memory, open_arrays, read_arrays
+from d4rl_tasks.data.catalog import CATALOG, owner
+from d4rl_tasks.data.transitions import Transitions, check_sizes, clip_actions, episode_ends, mean_return, to_transitions
+from d4rl_tasks.envs import original_d4rl
+from d4rl_tasks.envs.simulators import make_env
 from d4rl_tasks.errors import UserError
 from d4rl_tasks.files import sha256
-from d4rl_tasks.simulators import make_env
-from d4rl_tasks.transitions import Transitions, check_sizes, clip_actions, episode_ends, mean_return, to_transitions
 
 NO_SIMULATOR = "none"
 ORIGINS = {

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from d4rl_tasks import checkpoints
-from d4rl_tasks.flags import flag
+from sajrip_utils import checkpoints
+from sajrip_utils.flags import flag
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

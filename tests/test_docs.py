@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,9 @@ def test_the_steps_from_arrays_to_a_deployed_policy(tmp_path):
         command = [language, "-c", code.replace("--total-timesteps 5000", "--total-timesteps 5")]
         output = subprocess.run(command, cwd=tmp_path, env=env, check=True, capture_output=True, text=True).stdout
     assert -2 <= float(output.strip("[]\n")) <= 2
+
+
+def test_the_package_depends_on_requirements_txt_without_the_tests_tools():
+    lines = (ROOT / "requirements.txt").read_text().split("# For the tests")[0].splitlines()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["dependencies"] == [line.split("#")[0].strip() for line in lines]

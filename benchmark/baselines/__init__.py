@@ -1,0 +1,1 @@
+"""Other implementations to measure ours against, and the data to time them on."""

@@ -1,0 +1,1 @@
+"""What the report is made from: runs read from their folders, their statistics, and plots."""

@@ -1,0 +1,1 @@
+"""From files to transitions: the catalog, downloads, layouts, checks, Minari and generated data."""

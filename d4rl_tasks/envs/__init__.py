@@ -1,0 +1,1 @@
+"""The simulators, and the corrections that make them D4RL's."""

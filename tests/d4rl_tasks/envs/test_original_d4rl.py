@@ -1,0 +1,45 @@
+"""Checks against the original `gym` and `d4rl` packages. They run only where those are installed (docs/tasks.md)."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+from benchmark.baselines.synthetic import random_arrays
+from d4rl_tasks import load_task
+from d4rl_tasks.data import generate
+from d4rl_tasks.data.catalog import CATALOG
+from d4rl_tasks.envs.original_d4rl import OldGymEnv
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("d4rl"), reason="needs the original d4rl package")
+
+
+def assert_equal_to_qlearning_dataset(env_id, arrays, path):
+    generate.save(path, arrays)
+    old = OldGymEnv(env_id)
+    theirs = old.qlearning_dataset(old.env, old.env.get_dataset(str(path)))
+    for key, ours in load_task(env_id, path).transitions._asdict().items():
+        np.testing.assert_array_equal(ours, theirs[key], key)
+
+
+@pytest.mark.parametrize("has_timeouts", [True, False])
+def test_random_logs(has_timeouts, tmp_path):
+    arrays = random_arrays(4, 2, rows=20_000)
+    if not has_timeouts:
+        del arrays["timeouts"]
+    assert_equal_to_qlearning_dataset("maze2d-umaze-v1", arrays, tmp_path / "data.hdf5")
+
+
+def test_real_logs(real_data, tmp_path):
+    files = {path.name.split(".")[0]: path for path in (real_data / "d4rl").glob("*.hdf5")}
+    files["maze2d-umaze-v1"] = real_data / "other" / "maze2d-umaze-no-timeouts.hdf5"
+    for env_id, path in files.items():
+        arrays = OldGymEnv(env_id).env.get_dataset(str(path))
+        arrays.pop("next_observations", None)  # as with an official file
+        assert_equal_to_qlearning_dataset(env_id, arrays, tmp_path / "data.hdf5")
+
+
+@pytest.mark.parametrize("env_id", [entry.id for entry in CATALOG.values() if entry.url and entry.family not in ("pen", "door")])
+def test_the_catalog_has_d4rls_scores_and_horizons(env_id):
+    old = OldGymEnv(env_id)
+    assert (old.reference, old.horizon) == (pytest.approx(CATALOG[env_id].reference), CATALOG[env_id].horizon)

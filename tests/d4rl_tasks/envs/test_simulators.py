@@ -1,0 +1,103 @@
+"""Our simulators against recordings of the original stack (d4rl 1.1, gym 0.23.1, MuJoCo 2.1.0)."""
+
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+
+from d4rl_tasks import UserError, make_env
+from d4rl_tasks.data.catalog import CATALOG
+
+GOLDEN = sorted(Path(__file__).with_name("golden").glob("*.npz"))
+TOLERANCE = 1e-9 if mujoco.__version__.startswith("3.2.") else 1e-5
+
+
+def replay(path):
+    """The error of each recorded step, taken from its recorded state: observation, reward, and whether `done` agrees."""
+    golden = dict(np.load(path))
+    env_id = str(golden["env_id"])
+    env = make_env(env_id)
+    model, data = env.unwrapped.model, env.unwrapped.data
+    errors = []
+    for t, episode in enumerate(golden["episode"]):
+        env.reset(seed=0)
+        mujoco.mj_resetData(model, data)
+        if env_id.startswith("pen"):
+            model.body("target").quat = golden["aux"][episode]
+        if env_id.startswith("door"):
+            model.body("frame").pos = golden["aux"][episode]
+        start = np.flatnonzero(golden["episode"] == episode)[0]
+        data.qpos = golden["init_qpos"][episode] if t == start else golden["qpos"][t - 1]
+        data.qvel = golden["init_qvel"][episode] if t == start else golden["qvel"][t - 1]
+        mujoco.mj_forward(model, data)
+        observation, reward, terminated, _, _ = env.step(golden["actions"][t].astype(np.float64))
+        errors.append((abs(observation - golden["observations"][t]).max(), abs(reward - golden["rewards"][t])))
+        assert terminated == golden["dones"][t], f"step {t}"
+    assert CATALOG[env_id].horizon == golden["max_episode_steps"]
+    return np.array(errors)
+
+
+def check_steps(path):
+    errors = replay(path)
+    if path.stem == "door":  # box contacts changed after MuJoCo 2.1
+        assert np.median(errors, axis=0).max() < 2 * TOLERANCE
+        assert (errors.max(axis=0) < [0.05, 2e-3]).all()
+    else:
+        assert errors.max() < TOLERANCE
+
+
+@pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)
+def test_steps_match_the_original(path):
+    check_steps(path)
+
+
+@pytest.mark.parametrize("name", ["pen", "door"])
+def test_expert_steps_reach_the_bonuses(name, real_data):
+    check_steps(real_data / "expert_golden" / f"{name}.npz")
+
+
+@pytest.mark.parametrize("name", ["hopper", "walker2d", "halfcheetah"])
+def test_capsules_weigh_what_they_did(name):
+    golden = np.load(Path(__file__).with_name("golden") / f"{name}.npz")
+    model = make_env(f"{name}-medium-v0").unwrapped.model
+    np.testing.assert_allclose(model.body_mass, golden["body_mass"], atol=1e-9)
+    np.testing.assert_allclose(np.sort(model.body_inertia), np.sort(golden["body_inertia"]), atol=1e-9)
+
+
+def test_catalog_has_every_id():
+    assert len(GOLDEN) == 8
+    assert sum(entry.url is not None for entry in CATALOG.values()) == 51
+    assert sum(entry.in_paper for entry in CATALOG.values()) == 16
+
+
+@pytest.mark.parametrize("env_id", [entry.id for entry in CATALOG.values() if entry.in_paper or not entry.url])
+def test_simulator_runs_an_episode_and_clips_actions(env_id):
+    env, twin = make_env(env_id), make_env(env_id)
+    env.reset(seed=1), twin.reset(seed=1)
+    high = env.action_space.high
+    clipped, exact = env.step(3 * high), twin.step(high)
+    assert np.array_equal(clipped[0], exact[0])
+    assert clipped[1] == exact[1]
+    steps, terminated, truncated = 1, False, False
+    while not (terminated or truncated):
+        _, _, terminated, truncated, _ = env.step(0 * high)
+        steps += 1
+    assert terminated or steps == CATALOG[env_id].horizon
+
+
+def test_dense_maze_pays_by_distance():
+    env = make_env("maze2d-large-dense-v1")
+    env.reset(seed=0)
+    observation, reward, *_ = env.step(np.zeros(2))
+    assert reward == pytest.approx(np.exp(-np.hypot(observation[0] - 7, observation[1] - 9)))
+
+
+def test_unknown_id_gets_the_nearest():
+    with pytest.raises(UserError, match="nearest known ids: hopper-medium-v0"):
+        make_env("hoper-medium-v0")
+
+
+def test_discrete_task_is_refused():
+    with pytest.raises(UserError, match="discrete actions"):
+        make_env("CartPole-v1")

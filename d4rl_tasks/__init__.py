@@ -2,6 +2,6 @@
 
 from d4rl_tasks.envs.simulators import make_env
 from d4rl_tasks.errors import UserError, plain_errors
-from d4rl_tasks.tasks import Spaces, Task, is_adroit, load_task
+from d4rl_tasks.tasks import Spaces, Task, is_adroit, is_d4rl, load_task
 
-__all__ = ["Spaces", "Task", "UserError", "is_adroit", "load_task", "make_env", "plain_errors"]
+__all__ = ["Spaces", "Task", "UserError", "is_adroit", "is_d4rl", "load_task", "make_env", "plain_errors"]

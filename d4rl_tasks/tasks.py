@@ -14,7 +14,7 @@ import numpy as np
 
 from d4rl_tasks.data import cache, minari_source
 from d4rl_tasks.data.arrays import in_memory, open_arrays, read_arrays
-from d4rl_tasks.data.catalog import CATALOG, owner
+from d4rl_tasks.data.catalog import CATALOG, PENDULUM, owner
 from d4rl_tasks.data.transitions import Transitions, check_sizes, clip_actions, episode_ends, mean_return, to_transitions
 from d4rl_tasks.envs import original_d4rl
 from d4rl_tasks.envs.simulators import make_env
@@ -70,6 +70,11 @@ class Task:
 
 def is_adroit(env_id: str) -> bool:
     return bool(re.search(r"(^|/)(pen|door|hammer|relocate)[-/]|^AdroitHand", env_id))
+
+
+def is_d4rl(env_id: str) -> bool:
+    """Whether the task is D4RL's: one of its ids, Minari's copy of one, or one of its mazes with generated data."""
+    return env_id.startswith("D4RL/") or (env_id in CATALOG and env_id != PENDULUM)
 
 
 def normalize(episodic_return: float | None, reference: tuple[float, float] | None) -> float | None:

@@ -1,4 +1,4 @@
-"""The known task ids: D4RL's 51, from catalog.csv, and the generated ones."""
+"""The known task ids: D4RL's 63, from catalog.csv, and the generated ones."""
 
 import csv
 import difflib

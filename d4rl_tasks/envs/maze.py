@@ -17,6 +17,10 @@ MAX_SPEED = 5.0
 GOAL_RADIUS = 0.5
 
 
+def cells(layout: str) -> np.ndarray:
+    return np.array([list(row) for row in LAYOUTS[layout].split()])
+
+
 def _mjcf(grid: np.ndarray, goal: np.ndarray) -> str:
     walls = "".join(f'<geom type="box" pos="{i + 1} {j + 1} 0" size=".5 .5 .2"/>' for i, j in np.argwhere(grid == "#"))
     return f"""
@@ -46,7 +50,7 @@ class MazeEnv(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 100}  # noqa: RUF012 (Gymnasium's convention)
 
     def __init__(self, layout: str, dense: bool = False, render_mode: str | None = None) -> None:
-        grid = np.array([list(row) for row in LAYOUTS[layout].split()])
+        grid = cells(layout)
         self.free_cells = np.argwhere(grid != "#")
         self.goal = np.argwhere(grid == "G")[0]
         self.dense = dense

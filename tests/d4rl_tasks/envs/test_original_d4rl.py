@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmark.baselines.synthetic import random_arrays
-from d4rl_tasks import load_task
+from d4rl_tasks import is_adroit, load_task
 from d4rl_tasks.data import generate
 from d4rl_tasks.data.catalog import CATALOG
 from d4rl_tasks.envs.original_d4rl import OldGymEnv
@@ -39,7 +39,7 @@ def test_real_logs(real_data, tmp_path):
         assert_equal_to_qlearning_dataset(env_id, arrays, tmp_path / "data.hdf5")
 
 
-@pytest.mark.parametrize("env_id", [entry.id for entry in CATALOG.values() if entry.url and entry.family not in ("pen", "door")])
+@pytest.mark.parametrize("env_id", [entry.id for entry in CATALOG.values() if entry.url and not is_adroit(entry.id)])
 def test_the_catalog_has_d4rls_scores_and_horizons(env_id):
     old = OldGymEnv(env_id)
     assert (old.reference, old.horizon) == (pytest.approx(CATALOG[env_id].reference), CATALOG[env_id].horizon)

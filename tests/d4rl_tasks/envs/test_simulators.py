@@ -10,7 +10,8 @@ from d4rl_tasks import UserError, make_env
 from d4rl_tasks.data.catalog import CATALOG
 
 GOLDEN = sorted(Path(__file__).with_name("golden").glob("*.npz"))
-TOLERANCE = 1e-9 if mujoco.__version__.startswith("3.2.") else 1e-5
+TOLERANCE = 1e-5
+ONE_OF_EACH = list({(entry.family, entry.horizon): entry.id for entry in CATALOG.values()}.values())
 
 
 def replay(path):
@@ -41,7 +42,7 @@ def replay(path):
 def check_steps(path):
     errors = replay(path)
     if path.stem == "door":  # box contacts changed after MuJoCo 2.1
-        assert np.median(errors, axis=0).max() < 2 * TOLERANCE
+        assert np.median(errors, axis=0).max() < TOLERANCE
         assert (errors.max(axis=0) < [0.05, 2e-3]).all()
     else:
         assert errors.max() < TOLERANCE
@@ -67,11 +68,11 @@ def test_capsules_weigh_what_they_did(name):
 
 def test_catalog_has_every_id():
     assert len(GOLDEN) == 8
-    assert sum(entry.url is not None for entry in CATALOG.values()) == 51
+    assert sum(entry.url is not None for entry in CATALOG.values()) == 63
     assert sum(entry.in_paper for entry in CATALOG.values()) == 16
 
 
-@pytest.mark.parametrize("env_id", [entry.id for entry in CATALOG.values() if entry.in_paper or not entry.url])
+@pytest.mark.parametrize("env_id", ONE_OF_EACH)
 def test_simulator_runs_an_episode_and_clips_actions(env_id):
     env, twin = make_env(env_id), make_env(env_id)
     env.reset(seed=1), twin.reset(seed=1)

@@ -6,36 +6,43 @@ all that differs. A Gaussian has one mode at each state, where the data may have
     python sajrip_gaussian_ablation.py --env-id hopper-medium-v0
     python sajrip_gaussian_ablation.py --eval-only --run-dir runs/NAME
 
-Equation numbers are the paper's. docs/algorithm.md lists the choices that the paper leaves open.
+Equation numbers are the paper's. The defaults shown are the paper's, and hold on D4RL's tasks. Other data gets the
+tuned recipe's: to learn the paper, skip all that is marked "not the paper's". docs/algorithm.md describes both.
 """
 
 import copy
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from d4rl_tasks import Spaces, Task, UserError, is_adroit, load_task, plain_errors
-from sajrip_utils import flags, speed
-from sajrip_utils.runs import Run, evaluate_saved
+from d4rl_tasks import Spaces, Task, is_adroit, plain_errors
+from sajrip_utils import devices, flags, graphs, recipes, speed
+from sajrip_utils.agent_state import leaves_training_alone
+from sajrip_utils.runs import open_run
+from sajrip_utils.saved_runs import evaluate_saved
+from sajrip_utils.units import Units
 
 
+@recipes.notes_what_is_given
 @dataclass
 class Args:
     env_id: str = "hopper-medium-v0"
     """a D4RL, Minari or Gymnasium id, or `none` for data without a simulator"""
     dataset_path: Path | None = None
-    """an HDF5 or .npz file with D4RL's keys, used in place of the id's own data"""
+    """an HDF5 or .npz file, or a Minari folder, used in place of the id's own data"""
     original_d4rl: bool = False
     """take the data, simulator and score from the installed `gym` and `d4rl` packages"""
     run_dir: Path | None = None
     """the folder to write to, or to resume from; None is runs/{env_id}__{exp_name}__{seed}__{time}"""
-    exp_name: str = Path(__file__).stem
+    exp_name: str = Path(globals().get("__file__", "notebook")).stem
     """the name of this experiment"""
     seed: flags.Natural = 0
     """seed of the experiment"""
@@ -67,9 +74,13 @@ class Args:
     """learning rate of the actor"""
     discriminator_lr: flags.Rate = 2e-4
     """learning rate of the discriminator"""
+    policy_beta1: flags.Decay = 0.4
+    """Adam's beta_1 for the actor"""
+    hidden_sizes: tuple[flags.Size, flags.Size] = (400, 300)
+    """the hidden layers of every network"""
     policy_frequency: flags.Count = 2
     """k: the actor is trained in every k-th update"""
-    log_alpha: flags.Exponent = None
+    log_alpha: flags.Exponent | None = None
     """log of the weight of the GAN term in the actor's loss; None is 8 on Adroit and 4 elsewhere"""
     matching: Literal["joint", "conditional"] = "joint"
     """the fake pairs' states: a second draw from the data (joint), or those of the real pairs (conditional)"""
@@ -81,16 +92,34 @@ class Args:
     """sigma_B: standard deviation of the noise on the next states"""
     sigma_joint: flags.Scale = 0.0
     """sigma_J: standard deviation of the noise on the fake pairs' states in joint matching"""
+
+    # Not the paper's
+    recipe: Literal["paper", "tuned"] | None = None
+    """defaults for the flags that are not given; None is paper on D4RL's tasks and tuned elsewhere"""
+    normalize: bool = False
+    """scale states, actions and rewards to size 1; the policy keeps the log's own units"""
+    layer_norm: bool = False
+    """LayerNorm in the critics, which bounds Q away from the data"""
+    energy_weight: flags.Scale = 0.0
+    """weight of the energy score in the actor's loss"""
+    adaptive_q: bool = False
+    """weigh Q in the actor's loss by how well the critics agree, whatever its size"""
+    deterministic: bool = False
+    """act with the target networks and fixed noise, so that an observation always gives the same action"""
+    reward_shift: flags.Offset = 0.0
+    """added to every logged reward, for training only"""
     mirrored_noise: bool = False
-    """not in the paper: draw the N_B copies as mirrored pairs, so that fewer are needed"""
+    """draw the N_B copies as mirrored pairs, so that fewer are needed"""
 
     # Evaluation
     eval_frequency: flags.Count = 1_000
     """updates between evaluations; each one writes a checkpoint"""
     eval_episodes: flags.Size = 10
     """episodes in each evaluation"""
-    eval_workers: flags.Workers = None
-    """processes that evaluate while training goes on; None is one for each spare core, up to 4"""
+    max_episode_steps: flags.Count | None = None
+    """a longer episode is a fault of the env; None is 10,000, or the env's own limit if that is higher"""
+    eval_workers: flags.Workers | None = None
+    """processes that evaluate while training goes on; None is one for each spare core"""
     eval_only: bool = False
     """evaluate the policy saved in --run-dir, and do not train"""
     capture_video: bool = False
@@ -105,24 +134,31 @@ class Args:
     """replay each update from a CUDA graph (not yet tested on a GPU)"""
 
     def __post_init__(self) -> None:
+        recipes.fill_in(self, tuned=TUNED)
         if self.log_alpha is None:
             self.log_alpha = 8.0 if is_adroit(self.env_id) else 4.0
-        if self.mirrored_noise and (self.num_smooth_states == 0 or self.num_smooth_states % 2):
-            raise UserError("--mirrored-noise draws pairs, so --num-smooth-states must be even and at least 2")
+
+
+# Not the paper's: the defaults of --recipe tuned. None is left to the size of the log.
+TUNED: dict[str, Any] = {"normalize": True, "layer_norm": True, "adaptive_q": True, "deterministic": True}
+TUNED |= {"energy_weight": 1.0, "log_alpha": -3.0, "num_smooth_states": 0, "sigma_joint": 0.1, "hidden_sizes": (256, 256)}
+TUNED |= {"batch_size": 256, "tau": 0.01, "q_lr": 1e-3, "policy_lr": 1e-3, "policy_beta1": 0.9, "policy_frequency": 1}
+TUNED |= {"total_timesteps": None, "warm_start_steps": None, "eval_frequency": None}
 
 
 class MLP(nn.Module):
     """The shape of every network. With (s, a) in and one number out, it is a critic or the discriminator."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, hidden: tuple[int, int] = (400, 300), layer_norm: bool = False) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(inputs, 400)
-        self.fc2 = nn.Linear(400, 300)
-        self.fc3 = nn.Linear(300, outputs)
+        self.fc1 = nn.Linear(inputs, hidden[0])
+        self.fc2 = nn.Linear(hidden[0], hidden[1])
+        self.fc3 = nn.Linear(hidden[1], outputs)
+        self.norm1, self.norm2 = (nn.LayerNorm(size) if layer_norm else nn.Identity() for size in hidden)  # not the paper's
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        x = F.leaky_relu_(self.fc1(torch.cat(inputs, dim=-1)))
-        x = F.leaky_relu_(self.fc2(x))
+        x = F.leaky_relu_(self.norm1(self.fc1(torch.cat(inputs, dim=-1))))
+        x = F.leaky_relu_(self.norm2(self.fc2(x)))
         return self.fc3(x)
 
 
@@ -131,16 +167,16 @@ class Actor(nn.Module):
 
     kind = "gaussian"
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, hidden: tuple[int, int] = (400, 300)) -> None:
         super().__init__()
         self.noise_dim = spaces.action_dim
-        self.net = MLP(spaces.state_dim, 2 * spaces.action_dim)
+        self.net = MLP(spaces.state_dim, 2 * spaces.action_dim, hidden)
         low, high = torch.tensor(spaces.action_low), torch.tensor(spaces.action_high)
         self.action_scale, self.action_bias = nn.Buffer((high - low) / 2), nn.Buffer((high + low) / 2)
 
     def forward(self, s: Tensor, z: Tensor | None = None) -> Tensor:
         if z is None:
-            z = torch.randn(*s.shape[:-1], self.noise_dim, device=s.device)
+            z = torch.randn_like(s.new_empty(*s.shape[:-1], self.noise_dim))
         mean, log_std = self.net(s).chunk(2, dim=-1)
         x = mean + log_std.clamp(-20, 2).exp() * z
         return torch.tanh(x) * self.action_scale + self.action_bias
@@ -149,16 +185,44 @@ class Actor(nn.Module):
 class Policy(nn.Module):
     """How a trained agent acts: it draws 10 actions and takes the one that the first critic likes best."""
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, units: Units, args: Args) -> None:
         super().__init__()
-        self.actor = Actor(spaces)
-        self.qf1 = MLP(spaces.state_dim + spaces.action_dim, 1)
+        self.units, spaces = units, units.spaces  # the units change nothing without --normalize
+        self.actor = Actor(spaces, args.hidden_sizes)
+        self.qf1 = MLP(spaces.state_dim + spaces.action_dim, 1, args.hidden_sizes, args.layer_norm)
 
     def forward(self, observations: Tensor) -> Tensor:
-        s = observations[:, None].expand(-1, 10, -1)  # (n, 10, state)
+        s = self.units.states(observations)[:, None].expand(-1, 10, -1)  # (n, 10, state)
+        return self.units.actions(self.choose(s))
+
+    def choose(self, s: Tensor) -> Tensor:
         a = self.actor(s)  # (n, 10, action)
-        best = self.qf1(s, a).argmax(dim=1, keepdim=True)
-        return a.gather(1, best.expand(-1, 1, a.shape[-1])).squeeze(1)
+        return at_highest(a, self.qf1(s, a))
+
+
+class DeterministicPolicy(Policy):
+    """Not the paper's: fixed noise. Unless the critics agree, it takes the middle of the 10 actions' densest cluster."""
+
+    def __init__(self, units: Units, args: Args) -> None:
+        super().__init__(units, args)
+        z = torch.randn(5, self.actor.noise_dim)
+        self.z, self.trusts_critics = nn.Buffer(torch.cat([z, -z])), nn.Buffer(torch.tensor(False))
+
+    def choose(self, s: Tensor) -> Tensor:
+        a = self.actor(s, self.z.expand(s.shape[0], -1, -1))
+        distances = (a[:, None] - a[:, :, None]).norm(dim=-1)  # (n, 10, 10)
+        radius = distances.topk(4, largest=False).values[..., 3:]  # around each action, to its third neighbour
+        cluster = at_highest((distances <= 2 * radius).float(), -radius)[..., None]  # (n, 10, 1); another mode lies outside
+        return torch.where(self.trusts_critics, at_highest(a, self.qf1(s, a)), (a * cluster).sum(dim=1) / cluster.sum(dim=1))
+
+
+def make_policy(units: Units, args: Args) -> Policy:
+    return (DeterministicPolicy if args.deterministic else Policy)(units, args)
+
+
+def at_highest(x: Tensor, scores: Tensor) -> Tensor:
+    """From x, (n, 10, size), the row with the highest of the scores, (n, 10, 1)."""
+    return x.gather(1, scores.argmax(dim=1, keepdim=True).expand(-1, 1, x.shape[-1])).squeeze(1)
 
 
 def parameters(*nets: nn.Module) -> list[Tensor]:
@@ -168,33 +232,40 @@ def parameters(*nets: nn.Module) -> list[Tensor]:
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     """One gradient step. Gradients are computed only for the parameters that this optimizer owns."""
     optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    loss.backward(inputs=[p for group in optimizer.param_groups for p in group["params"] if p.requires_grad])
     optimizer.step()
 
 
 class Agent:
     """The dataset, the networks and their optimizers, all on one device, and the update that trains them."""
 
+    # A checkpoint holds every attribute but these.
+    fixed: ClassVar[tuple[str, ...]] = ("args", "device", "dataset", "states", "online_parameters", "target_parameters")
+
     def __init__(self, args: Args, task: Task, device: torch.device) -> None:
         assert args.log_alpha is not None
         self.args, self.device, self.alpha = args, device, math.exp(args.log_alpha)
-        self.dataset = [torch.from_numpy(array).to(device) for array in task.transitions]  # s, a, r, s', done
+        units = Units(task.spaces, args.normalize)
+        self.dataset = [x.to(device) for x in units.fit(task.transitions, args.gamma, args.reward_shift)]  # s, a, r, s', done
         self.states = self.dataset[0]
 
         pair_dim = task.spaces.state_dim + task.spaces.action_dim
-        self.policy = Policy(task.spaces).to(device)
+        self.policy = make_policy(units, args).to(device)
         self.actor, self.qf1 = self.policy.actor, self.policy.qf1
-        self.qf2 = MLP(pair_dim, 1).to(device)
-        self.discriminator = MLP(pair_dim, 1).to(device)  # gives a logit: D(s, a) is its sigmoid
+        self.qf2 = MLP(pair_dim, 1, args.hidden_sizes, args.layer_norm).to(device)
+        self.discriminator = MLP(pair_dim, 1, args.hidden_sizes).to(device)  # gives a logit: D(s, a) is its sigmoid
         self.actor_target, self.qf1_target, self.qf2_target = copy.deepcopy((self.actor, self.qf1, self.qf2))
         self.online_parameters = parameters(self.actor, self.qf1, self.qf2)
         self.target_parameters = parameters(self.actor_target, self.qf1_target, self.qf2_target)
+        self.agreement = torch.zeros((), device=device)  # not the paper's: see weigh_critics
+        if args.deterministic:  # not the paper's: an average over recent updates is steadier
+            self.policy.actor, self.policy.qf1 = self.actor_target, self.qf1_target
 
         def adam(*nets: nn.Module, lr: float, beta1: float) -> torch.optim.Adam:
-            return torch.optim.Adam(parameters(*nets), lr, betas=(beta1, 0.999), fused=True, capturable=args.cuda_graphs)
+            return torch.optim.Adam(parameters(*nets), lr, betas=(beta1, 0.999), fused=True, capturable=device.type == "cuda")
 
         self.q_optimizer = adam(self.qf1, self.qf2, lr=args.q_lr, beta1=0.9)
-        self.actor_optimizer = adam(self.actor, lr=args.policy_lr, beta1=0.4)
+        self.actor_optimizer = adam(self.actor, lr=args.policy_lr, beta1=args.policy_beta1)
         self.discriminator_optimizer = adam(self.discriminator, lr=args.discriminator_lr, beta1=0.4)
 
     def update(self, train_actor: bool, warm_start: bool) -> dict[str, Tensor]:
@@ -222,7 +293,10 @@ class Agent:
             generator_loss = self.generator_loss(s_fake, a_fake)
             actor_loss = self.alpha * generator_loss
             if not warm_start:
-                actor_loss = actor_loss - self.lower_q(s, self.actor(s))  # Eq. 7
+                q_term = self.adaptive_q if args.adaptive_q else self.lower_q  # the paper's is lower_q
+                actor_loss = actor_loss - q_term(s, self.actor(s))  # Eq. 7
+            if args.energy_weight:  # not the paper's
+                actor_loss = actor_loss + args.energy_weight * self.energy_score(s, a)
             descend(self.actor_optimizer, actor_loss)
             logs |= {"losses/actor_loss": actor_loss, "losses/generator_loss": generator_loss}
 
@@ -233,8 +307,7 @@ class Agent:
         logs |= {"losses/discriminator_loss": discriminator_loss, "gan/d_real": d_real, "gan/d_fake": d_fake}
 
         # The target networks follow: target += tau * (online - target).
-        with torch.no_grad():
-            torch._foreach_lerp_(self.target_parameters, self.online_parameters, args.tau)
+        get_ema_multi_avg_fn(decay=1 - args.tau)(self.target_parameters, self.online_parameters, None)
         return {tag: value.detach() for tag, value in logs.items()}
 
     def sample_rows(self) -> Tensor:
@@ -277,56 +350,77 @@ class Agent:
         loss = F.binary_cross_entropy_with_logits(real, labels) - F.logsigmoid(-fake).mean()  # the second is -log(1 - D)
         return loss, real.detach().sigmoid().mean(), fake.detach().sigmoid().mean()
 
-    @torch.no_grad()
+    def energy_score(self, s: Tensor, a: Tensor) -> Tensor:
+        """Not the paper's. It is least when the actor has the data's distribution at s, modes and all, and is quick to fit."""
+        a1, a2 = self.actor((s + self.args.sigma_joint * torch.randn_like(s)).expand(2, -1, -1))
+        return ((a1 - a).norm(dim=1) + (a2 - a).norm(dim=1) - (a1 - a2).norm(dim=1)).mean() / 2
+
+    def adaptive_q(self, s: Tensor, a: Tensor) -> Tensor:
+        """Not the paper's. It has the gradient of lower_q, at a size that only the critics' agreement sets."""
+        slope = torch.autograd.grad(self.lower_q(s, a), a)[0]
+        weight = ((1 + self.agreement) / (1 - self.agreement)).clamp(0, 40) / 30
+        return weight * (slope * a).sum() / (slope.norm(dim=1).sum() + 1e-3)
+
+    def weigh_critics(self) -> None:
+        """Not the paper's. Where the log explores, the critics rank actions alike and Q leads. Elsewhere imitation does."""
+        self.agreement.lerp_(self.critic_agreement(), 0.2)
+        if isinstance(self.policy, DeterministicPolicy):
+            self.policy.trusts_critics.copy_(self.agreement >= 0.8)
+
+    def probe(self, states: int, draws: int) -> tuple[Tensor, Tensor]:
+        """For the two measurements below: logged states and the actor's actions there, (states, draws, size)."""
+        fixed = torch.Generator().manual_seed(0)  # not training's stream
+        s = self.states[torch.randint(len(self.states), (states,), generator=fixed)][:, None].expand(-1, draws, -1)
+        return s, self.actor(s, torch.randn(states, draws, self.actor.noise_dim, generator=fixed).to(self.device))
+
+    @leaves_training_alone
     def action_spread(self) -> Tensor:
-        """The actions' standard deviation over z. Near 0, the actor ignores its noise: the GAN has collapsed."""
-        s = self.states[:: max(1, len(self.states) // 128), None].expand(-1, 16, -1)
-        z = torch.randn(len(s), 16, self.actor.noise_dim, generator=torch.Generator().manual_seed(0))  # not training's stream
-        return self.actor(s, z.to(self.device)).std(dim=1).mean()
+        """The actions' standard deviation over z. At 0, the actor ignores its noise."""
+        return self.probe(128, 16)[1].std(dim=1).mean()
+
+    @leaves_training_alone
+    def critic_agreement(self) -> Tensor:
+        """The correlation of the two critics over the actor's actions at a state."""
+        s, a = self.probe(256, 10)
+        q1, q2 = (q - q.mean(dim=1, keepdim=True) for q in (self.qf1(s, a), self.qf2(s, a)))
+        return F.cosine_similarity(q1, q2).mean().clamp(max=0.999)
 
 
 def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
-    """Return `agent.update`, made faster. Nothing here is needed to understand the algorithm."""
-    args, device = agent.args, agent.device
-    copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
-    targets = agent.actor_target.net, agent.qf1_target, agent.qf2_target
-    if args.bfloat16_offsets and speed.offsets_pay(device, copies):
-        # With few state dimensions z moves the actor's layers a long way, and its offsets are not small enough to round.
-        for net in targets if agent.states.shape[1] >= 8 else targets[1:]:
-            net.fc2 = speed.OffsetLinear(net.fc2)
-    if speed.should_compile(args.compile, device, args.total_timesteps, args.batch_size, copies):
-        for net in targets:
-            net.fc1 = speed.NarrowLinear(net.fc1)
-            net.fc3 = speed.DotLinear(net.fc3) if net.fc3.out_features == 1 else net.fc3
-        losses = ["critic_loss", "lower_q", "generator_loss", "discriminator_loss"] if device.type == "cuda" else []
-        speed.compile_methods(agent, ["smoothed_value", *losses])
-    if device.type == "cpu":
-        speed.use_fastest_float32()
-        agent.smoothed_value = speed.in_cache_sized_chunks(agent.smoothed_value)  # type: ignore[method-assign,assignment]
-    return speed.cuda_graphed(agent.update, device) if args.cuda_graphs else agent.update
+    """Return `agent.update`, made faster where that changes no result. Nothing here is needed to understand the algorithm."""
+    speed.tune(agent, losses=["critic_loss", "lower_q", "generator_loss", "discriminator_loss"])
+    return graphs.cuda_graphed(agent.update, agent.device) if agent.args.cuda_graphs else agent.update
 
 
-def train(args: Args) -> None:
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    task = load_task(args.env_id, args.dataset_path, args.original_d4rl)
-    torch.manual_seed(args.seed)
-    agent = Agent(args, task, device)
-    update = speed_up(agent)
+def train(args: Args) -> dict[str, Any]:
+    """Train, or resume the run in `args.run_dir`, and return the contents of result.json."""
+    args, task = recipes.prepare(args)  # checks the flags, and loads the data
+    with devices.use(args.cuda) as device:
+        torch.manual_seed(args.seed)
+        agent = Agent(args, task, device)
+        update = speed_up(agent)
 
-    # Run keeps the run folder: it resumes from the checkpoint, and writes TensorBoard, progress.csv and result.json.
-    with Run(args, task, agent) as run:
-        for step in run.remaining_steps():
-            run.record(step, update(step % args.policy_frequency == 0, step <= args.warm_start_steps))
-            if step % args.eval_frequency == 0 or step == args.total_timesteps:
-                run.save_and_evaluate({"gan/action_spread": agent.action_spread()})
-        run.finish()  # the score is the mean of the last five evaluations, never the best one
+        with open_run(args, task, agent) as run:
+            for step in run.remaining_steps():
+                run.losses.add(update(step % args.policy_frequency == 0, step <= args.warm_start_steps))
+                if step % 100 == 0 and (args.adaptive_q or args.deterministic):  # not the paper's
+                    agent.weigh_critics()
+
+                if step % args.eval_frequency == 0 or step == args.total_timesteps:
+                    row: dict[str, Any] = run.losses.means()  # of all that `update` returned since the last row
+                    row |= {"gan/action_spread": agent.action_spread(), "charts/critic_agreement": agent.critic_agreement()}
+                    run.log_and_evaluate(row)  # to TensorBoard and progress.csv, with the mean return of agent.policy
+                    run.save()
+
+            score = statistics.fmean(run.returns()[-5:])  # the last five evaluations, never the best one
+            return run.finish(score, critic_agreement=float(agent.agreement or agent.critic_agreement()))
 
 
 def main() -> None:
     with plain_errors():
         args = flags.parse(Args, __doc__)
         if args.eval_only:
-            evaluate_saved(args, Policy)
+            evaluate_saved(args, make_policy)
         else:
             train(args)
 

@@ -16,7 +16,7 @@ from scipy.stats import gaussian_kde
 import sajrip_continuous
 import sajrip_gaussian_ablation
 from d4rl_tasks import Spaces, UserError, plain_errors
-from sajrip_utils.runs import load_data, load_policy
+from sajrip_utils.saved_runs import load_data, load_policy
 
 SAMPLES = 10_000
 
@@ -42,8 +42,8 @@ def draw(actions: dict[str, np.ndarray], spaces: Spaces, caption: str, output: P
 
 def main(implicit: Path, gaussian: Path, output: Path = Path("figure3.png"), dataset_path: Path | None = None) -> None:
     """Write `output` as PNG and PDF. `dataset_path` is needed only if the runs' data has moved."""
-    implicit_policy, first = load_policy(implicit, sajrip_continuous.Policy)
-    gaussian_policy, second = load_policy(gaussian, sajrip_gaussian_ablation.Policy)
+    implicit_policy, first = load_policy(implicit, sajrip_continuous.Args, sajrip_continuous.make_policy)
+    gaussian_policy, second = load_policy(gaussian, sajrip_gaussian_ablation.Args, sajrip_gaussian_ablation.make_policy)
     for folder in (implicit, gaussian):
         if not (folder / "result.json").exists():
             raise UserError(f"the run in {folder} has not finished")
@@ -56,11 +56,15 @@ def main(implicit: Path, gaussian: Path, output: Path = Path("figure3.png"), dat
     torch.manual_seed(0)
     rows = torch.randperm(task.data["rows"])[:SAMPLES].numpy()
     states = torch.from_numpy(task.transitions.observations[rows])
+
+    def sample(policy: sajrip_continuous.Policy) -> np.ndarray:
+        return policy.units.actions(policy.actor(policy.units.states(states))).numpy()
+
     with torch.no_grad():
         actions = {
             "Dataset": task.transitions.actions[rows],
-            f"Gaussian actor, {second['step']:,} updates": gaussian_policy.actor(states).numpy(),
-            f"Implicit actor, {first['step']:,} updates": implicit_policy.actor(states).numpy(),
+            f"Gaussian actor, {second['step']:,} updates": sample(gaussian_policy),
+            f"Implicit actor, {first['step']:,} updates": sample(implicit_policy),
         }
     draw(actions, task.spaces, task.env_id + ("" if task.data["official"] else " (not D4RL's official file)"), output)
     print(f"wrote {output.with_suffix('.png')} and {output.with_suffix('.pdf')}")

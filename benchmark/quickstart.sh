@@ -4,6 +4,4 @@
 set -euo pipefail
 
 exec "${PYTHON:-python}" "$(dirname "${BASH_SOURCE[0]}")/../sajrip_continuous.py" \
-    --env-id pendulum-random-generated --exp-name quickstart \
-    --total-timesteps 6000 --warm-start-steps 1000 --eval-frequency 500 \
-    --batch-size 256 --tau 0.05 --q-lr 1e-3 --log-alpha 0 --num-smooth-states 4 "$@"
+    --env-id pendulum-random-generated --exp-name quickstart "$@"

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from benchmark.grid import variants as grid
 from d4rl_tasks import Task, plain_errors
-from sajrip_utils import checkpoints
-from sajrip_utils.runs import load_data
+from sajrip_utils import agent_state, checkpoints, devices, recipes
+from sajrip_utils.saved_runs import load_data
 
 PAPER = {"num_smooth_states": 50, "num_action_samples": 1, "sigma_bellman": 3e-4, "mirrored_noise": False}
 PATHS = {
@@ -32,8 +32,8 @@ MIRRORED_COUNTS = (8, 12, 16, 20, 24, 32, 50)
 
 def trained_agent(saved: dict[str, Any], task: Task, device: torch.device, tuned: bool = True, **changes: Any) -> Any:
     script = grid.SCRIPTS[saved["actor"]]
-    agent = script.Agent(script.Args(**saved["args"] | PAPER | {"cuda_graphs": False} | changes), task, device)
-    checkpoints.restore_agent(agent, saved)
+    agent = script.Agent(recipes.as_stored(script.Args, saved, **PAPER | {"cuda_graphs": False} | changes), task, device)
+    agent_state.restore(agent, saved)
     if tuned:
         torch.compiler.reset()
         script.speed_up(agent)
@@ -45,6 +45,7 @@ def rms(x: Tensor) -> float:
 
 
 @torch.no_grad()
+@devices.torch_settings()
 def precision(saved: dict[str, Any], task: Task, device: torch.device, paths: dict = PATHS) -> tuple[float, dict[str, float]]:
     """The RMS effect of the state noise, and each path's RMS error, all with the same noise."""
     torch.manual_seed(0)
@@ -61,6 +62,7 @@ def precision(saved: dict[str, Any], task: Task, device: torch.device, paths: di
 
 
 @torch.no_grad()
+@devices.torch_settings()
 def mirrored(saved: dict[str, Any], task: Task, device: torch.device, draws: int) -> tuple[float, dict[int, float], float, float]:
     """The target's standard deviation with 51 independent samples and with each mirrored count; then two tests of bias.
 
@@ -82,7 +84,7 @@ def mirrored(saved: dict[str, Any], task: Task, device: torch.device, draws: int
 
 def main(runs: list[Path], /, draws: int = 64) -> None:
     """`runs` are run folders whose data is still in place. `draws` is the sample size of the second table; 0 leaves it out."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = devices.choose(cuda=True)
     first = [["task", "updates", "effect of sigma", *PATHS]]
     second = [["task", "51 independent", *(f"{count} mirrored" for count in MIRRORED_COUNTS), "mean t", "RMS t"]]
     failed = False

@@ -28,7 +28,7 @@ from benchmark.baselines.eager import Eager
 from benchmark.baselines.synthetic import SIZES, random_task
 from d4rl_tasks import plain_errors
 from sajrip_continuous import Agent, Args, speed_up
-from sajrip_utils import flags
+from sajrip_utils import devices, flags
 
 VARIANTS: dict[str, dict[str, Any]] = {"full": {}, "basic": {"num_smooth_states": 0, "sigma_joint": 0.0}}
 OURS: dict[str, dict[str, Any]] = {
@@ -93,6 +93,7 @@ def trainer(case: Case) -> Callable[[], None]:
     return train
 
 
+@devices.torch_settings()
 def block(case: Case, seconds: float) -> tuple[float, float, float]:
     """Train for at least `seconds`. Returns the updates per second, the time taken, and the process's peak memory in MB."""
     start, calls, elapsed = time.perf_counter(), 0, 0.0

@@ -1,28 +1,51 @@
-"""A run's curves: TensorBoard events, progress.csv and, on request, Weights & Biases."""
+"""A run's curves: the means of the losses, TensorBoard events, progress.csv and, on request, Weights & Biases."""
 
+import csv
 import importlib.util
+import io
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from d4rl_tasks.errors import UserError
+from d4rl_tasks import UserError
 from d4rl_tasks.files import write_whole
+from sajrip_utils.protocols import Row
 
-COLUMNS = {  # of progress.csv, after `step`, with their TensorBoard tags
-    "episodic_return": "eval/episodic_return",
-    "normalized_score": "eval/normalized_score",
-    "sps": "charts/SPS",
-    "qf_loss": "losses/qf_loss",
-    "actor_loss": "losses/actor_loss",
-    "discriminator_loss": "losses/discriminator_loss",
+RETURN, SCORE, FAULT = "eval/episodic_return", "eval/normalized_score", "simulator_fault"
+FIRST_COLUMNS = {  # of progress.csv, by tag; every other tag follows them
+    "step": "step",
+    RETURN: "episodic_return",
+    SCORE: "normalized_score",
+    "charts/SPS": "sps",
+    "losses/qf_loss": "qf_loss",
+    "losses/actor_loss": "actor_loss",
+    "losses/discriminator_loss": "discriminator_loss",
 }
 EVENTS_SUFFIX = ".sajrip"
 
 
-def _line(row: dict[str, Any]) -> str:
-    return ",".join("" if row.get(key) is None else repr(row[key]) for key in ["step", *COLUMNS.values()]) + "\n"
+class Means:
+    """The mean of each value since the last row. The sums stay on the device, so adding never waits for it."""
+
+    def __init__(self, sums: dict[str, tuple[Any, int]]) -> None:
+        self.sums = dict(sums)
+
+    @torch.no_grad()
+    def add(self, values: dict[str, Tensor]) -> None:
+        for tag, value in values.items():
+            total, count = self.sums.get(tag, (0.0, 0))
+            self.sums[tag] = total + (value.float().mean() if getattr(value, "ndim", 0) else value), count + 1
+
+    def state(self) -> dict[str, tuple[float, int]]:
+        return {tag: (float(total), count) for tag, (total, count) in self.sums.items()}
+
+    def means(self) -> dict[str, float]:
+        return {tag: total / count for tag, (total, count) in self.state().items()}
 
 
 def check_tracking() -> None:
@@ -30,20 +53,33 @@ def check_tracking() -> None:
         raise UserError("--track needs Weights & Biases: pip install wandb")
 
 
-class Logs:
-    """Writes rows of {"step", "time", tag: value}. It starts afresh from `rows`, so the logs agree with the checkpoint."""
+def _columns(rows: list[Row]) -> dict[str, str]:
+    """A tag's column is named by its last part, unless another's would be named so too."""
+    tags = dict.fromkeys([*FIRST_COLUMNS, *(tag for row in rows for tag in row if tag not in ("time", FAULT))])
+    short = {tag: FIRST_COLUMNS.get(tag, tag.rsplit("/")[-1]) for tag in tags}
+    uses = Counter(short.values())
+    return {tag: name if tag in FIRST_COLUMNS or uses[name] == 1 else tag for tag, name in short.items()}
 
-    def __init__(self, run_dir: Path, args: dict[str, Any], rows: list[dict[str, Any]], cleanup: ExitStack) -> None:
-        self.table = run_dir / "progress.csv"
-        write_whole(self.table, (",".join(["step", *COLUMNS]) + "\n" + "".join(map(_line, rows))).encode())
+
+def _as_csv(lines: list[list[Any]]) -> bytes:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(lines)
+    return text.getvalue().encode()
+
+
+class Logs:
+    """Writes rows. It starts afresh from `rows`, so that the logs agree with the checkpoint."""
+
+    def __init__(self, run_dir: Path, args: dict[str, Any], rows: list[Row], cleanup: ExitStack) -> None:
+        self.table, self.rows = run_dir / "progress.csv", list(rows)
+        self._rewrite_table()
         for events in run_dir.glob(f"events.out.tfevents.*{EVENTS_SUFFIX}"):
             events.unlink()
         if args["track"]:
             import wandb
 
             try:
-                project, entity = args["wandb_project_name"], args["wandb_entity"]
-                cleanup.enter_context(wandb.init(entity, project, run_dir, name=run_dir.name, config=args, sync_tensorboard=True))
+                place = {"project": args["wandb_project_name"], "entity": args["wandb_entity"]}
+                cleanup.enter_context(wandb.init(**place, dir=run_dir, name=run_dir.name, config=args, sync_tensorboard=True))
             except wandb.Error as error:
                 raise UserError(f"--track: {error}") from error
         self.writer = cleanup.enter_context(SummaryWriter(str(run_dir), filename_suffix=EVENTS_SUFFIX))
@@ -52,13 +88,23 @@ class Logs:
         for row in rows:
             self._add_scalars(row)
 
-    def add(self, row: dict[str, Any]) -> None:
-        with self.table.open("a", encoding="utf-8") as file:
-            file.write(_line(row))
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        if _columns([row]).keys() <= self.columns.keys():
+            with self.table.open("ab") as file:
+                file.write(_as_csv([[row.get(tag) for tag in self.columns]]))
+        else:
+            self._rewrite_table()
         self._add_scalars(row)
         self.writer.flush()
 
-    def _add_scalars(self, row: dict[str, Any]) -> None:
-        for tag, value in row.items():
-            if "/" in tag and value is not None:
-                self.writer.add_scalar(tag, value, row["step"], walltime=row["time"])
+    def _rewrite_table(self) -> None:
+        self.columns = _columns(self.rows)
+        write_whole(
+            self.table, _as_csv([[*self.columns.values()], *([row.get(tag) for tag in self.columns] for row in self.rows)])
+        )
+
+    def _add_scalars(self, row: Row) -> None:
+        for tag in self.columns:
+            if tag != "step" and row.get(tag) is not None:
+                self.writer.add_scalar(tag, row[tag], row["step"], walltime=row["time"])

@@ -1,11 +1,14 @@
-"""General ways to make a PyTorch update faster. docs/speed.md gives what each one gains."""
+"""Faster ways to compute the Bellman target. Each is used only where it gives what the plain code gives.
+
+docs/speed.md says what each one gains.
+"""
 
 import functools
 import os
 import shutil
+import sys
 import sysconfig
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from d4rl_tasks.errors import UserError
+from d4rl_tasks import UserError
+from sajrip_utils import agent_state
+from sajrip_utils.protocols import Agent
+
+type Target = Callable[..., Tensor]
+type Swaps = list[tuple[nn.Module, str, nn.Module]]  # a network, the name of one of its layers, and a stand-in for that
 
 MANY_COPIES = 8  # below this, the Bellman target is too small a part of an update for its tuning to pay
 CHUNK_ROWS = 4096
-EAGER_CALLS_BEFORE_CAPTURE = 3
-
-
-@functools.cache
-def use_fastest_float32() -> None:
-    """Speed up the CPU's float32 arithmetic without changing its precision."""
-    if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
-        # This setting hands float32 products to oneDNN, which is twice as fast as MKL on AMD. It also permits rounding
-        # to bfloat16, which oneDNN does only with AMX. The probe undoes it if a version of the library rounds here too.
-        matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        matmul.fp32_precision = "bf16"
-        probe = torch.full((512, 400), 1 + 2**-20)
-        if not torch.equal(F.linear(probe, torch.eye(300, 400)), probe[:, :300]):
-            matmul.fp32_precision = "none"
-    # Once it has freed a block this large, glibc keeps smaller ones for reuse rather than faulting in new pages.
-    torch.empty(30 * 2**20, dtype=torch.uint8)
-
-
-def offsets_pay(device: torch.device, copies: int) -> bool:
-    if copies < MANY_COPIES:
-        return False
-    return (
-        torch.cuda.is_bf16_supported(including_emulation=False)
-        if device.type == "cuda"
-        else torch.cpu._is_avx512_bf16_supported()
-    )
+LAYERS = ("fc1", "fc2", "fc3")
 
 
 class SameWeights(nn.Linear):
@@ -79,14 +62,36 @@ class DotLinear(SameWeights):
         return (x * self.weight).sum(dim=-1, keepdim=True) + self.bias
 
 
-def in_cache_sized_chunks(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def with_layers(target: Target, swaps: Swaps) -> Target:
+    """The stand-ins are in place only during the call, so other uses of the networks never meet them."""
+    originals = [(net, name, net.get_submodule(name)) for net, name, _ in swaps]
+
+    def swapped(*inputs: Tensor) -> Tensor:
+        try:
+            for net, name, layer in swaps:
+                setattr(net, name, layer)
+            return target(*inputs)
+        finally:
+            for net, name, layer in originals:
+                setattr(net, name, layer)
+
+    return swapped
+
+
+def in_chunks(target: Target, most_rows: int = CHUNK_ROWS) -> Target:
     """Apply a function of (batch, copies, ...) tensors to a few batch rows at a time, so its activations stay in cache."""
 
     def chunked(*inputs: Tensor) -> Tensor:
-        size = 2 ** (max(1, CHUNK_ROWS // inputs[0].shape[1]).bit_length() - 1)  # a power of two divides the usual batches
-        return torch.cat([function(*chunk) for chunk in zip(*(x.split(size) for x in inputs), strict=True)])
+        size = 2 ** (max(1, most_rows // inputs[0].shape[1]).bit_length() - 1)  # a power of two divides the usual batches
+        return torch.cat([target(*chunk) for chunk in zip(*(x.split(size) for x in inputs), strict=True)])
 
     return chunked
+
+
+def offsets_pay(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def should_compile(asked: bool | None, device: torch.device, updates: int, batch_size: int, copies: int) -> bool:
@@ -97,41 +102,79 @@ def should_compile(asked: bool | None, device: torch.device, updates: int, batch
     if asked is not None:
         return asked
     if device.type == "cuda":
-        return can and updates >= 200_000 and torch.cuda.get_device_capability(device) >= (7, 0)  # Triton's oldest
+        return can and updates >= 200_000
     return can and copies >= MANY_COPIES and updates * batch_size * copies >= 1e8
 
 
-def compile_methods(owner: object, names: list[str]) -> None:
-    for name in names:
-        setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False))
+def compiled(function: Callable[..., Any], asked: bool | None) -> Callable[..., Any]:
+    """If compiling fails and the user did not ask for it, say so and go on without."""
+    current = torch.compile(function, fullgraph=True, dynamic=False)
+
+    @functools.wraps(function)
+    def call(*inputs: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*inputs)
+        except Exception as error:  # Dynamo, Inductor, Triton and g++ each fail in their own way
+            if current is function:
+                raise
+            current, reason = function, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            if asked:
+                raise UserError(f"--compile failed ({reason})") from error
+            print(f"going on without torch.compile ({reason})", file=sys.stderr)
+            return function(*inputs)
+
+    return call
 
 
-def cuda_graphed(update: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Replay `update` from one CUDA graph for each combination of its arguments.
+def _plain_networks(agent: Agent, inputs: tuple[Tensor, ...]) -> list[nn.Module]:
+    """The networks that the target runs, if each is three of PyTorch's own linear layers and nothing else. Otherwise none."""
+    called: dict[nn.Module, None] = {}
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.setdefault(module)):
+        agent.smoothed_value(*inputs)
+    nets = [net for net in called if all(hasattr(net, name) for name in LAYERS)]
+    layers = {getattr(net, name) for net in nets for name in LAYERS}
+    are_plain = all(type(layer) is nn.Linear and list(layer.state_dict()) == ["weight", "bias"] for layer in layers)
+    others = [module for module in called if module not in layers and not any(module.children())]
+    return nets if are_plain and all(type(module) is nn.Identity for module in others) else []
 
-    Each call is exactly one update. Capture needs a few eager calls first, and those are the run's own updates;
-    capturing executes nothing. The tensors returned are overwritten by the next replay of the same graph.
-    """
-    if device.type != "cuda":
-        raise UserError("--cuda-graphs needs a CUDA device")
-    calls: Counter[tuple] = Counter()
-    graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, Any]] = {}
-    stream = torch.cuda.Stream()
 
-    def graphed(*mode: Hashable) -> Any:
-        calls[mode] += 1
-        if calls[mode] <= EAGER_CALLS_BEFORE_CAPTURE:
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                outputs = update(*mode)
-            torch.cuda.current_stream().wait_stream(stream)
-            return outputs
-        if mode not in graphs:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream):
-                graphs[mode] = graph, update(*mode)
-        graph, outputs = graphs[mode]
-        graph.replay()
-        return outputs
+def _swaps(agent: Agent, nets: list[Any], compiling: bool) -> Swaps:
+    swaps: Swaps = []
+    for net in nets:
+        is_critic = net.fc3.out_features == 1 and net is not nets[0]  # the actor runs first
+        # With few state dimensions z moves the actor's layers a long way, and its offsets are not small enough to round.
+        if agent.args.bfloat16_offsets and offsets_pay(agent.device) and (is_critic or agent.states.shape[1] >= 8):
+            swaps.append((net, "fc2", OffsetLinear(net.fc2)))
+        if compiling:
+            swaps.append((net, "fc1", NarrowLinear(net.fc1)))
+            swaps += [(net, "fc3", DotLinear(net.fc3))] * (net.fc3.out_features == 1)
+    return swaps
 
-    return graphed
+
+def _checked_swaps(agent: Agent, compiling: bool) -> Swaps | None:
+    """Try the stand-ins, one state at a time, against the plain target. None if a changed script makes them differ."""
+    with agent_state.kept(agent), torch.no_grad():
+        try:
+            inputs = agent.noisy_copies(agent.states[:: max(1, len(agent.states) // 8)])
+            if not (nets := _plain_networks(agent, inputs)):
+                return None
+            swaps, plain = _swaps(agent, nets, compiling), agent.smoothed_value(*inputs)
+            error = with_layers(in_chunks(agent.smoothed_value, 1), swaps)(*inputs) - plain
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # the target takes or gives other things
+            return None
+    return swaps if error.norm() <= 3e-3 * plain.norm() else None
+
+
+def tune(agent: Agent, losses: list[str]) -> None:
+    """Replace the agent's `smoothed_value`, and on CUDA the methods named in `losses`, with faster ones."""
+    args, on_cpu, target = agent.args, agent.device.type == "cpu", agent.smoothed_value
+    copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
+    compiling = should_compile(args.compile, agent.device, args.total_timesteps or 0, args.batch_size, copies)
+    swaps = _checked_swaps(agent, compiling) if copies >= MANY_COPIES else None
+    if compiling:
+        target = compiled(target, args.compile)
+        vars(agent).update({name: compiled(getattr(agent, name), args.compile) for name in losses if not on_cpu})
+    if swaps is not None:
+        target = with_layers(in_chunks(target) if on_cpu else target, swaps)
+    vars(agent)["smoothed_value"] = target

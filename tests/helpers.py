@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 TINY = {
     "env_id": "pendulum-random-generated",
+    "recipe": "paper",
     "total_timesteps": 12,
     "warm_start_steps": 5,
     "eval_frequency": 4,
@@ -41,7 +42,7 @@ def progress(run_dir):
 
 def assert_same_training(first, second):
     a, b = checkpoints.read(first), checkpoints.read(second)
-    for part in ("step", "networks", "optimizers", "rng"):
+    for part in ("step", "networks", "optimizers", "rng", "others"):
         torch.testing.assert_close(a[part], b[part], rtol=0, atol=0)
 
 

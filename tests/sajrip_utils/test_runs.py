@@ -22,8 +22,8 @@ import sajrip_gaussian_ablation
 from benchmark.baselines.synthetic import random_arrays
 from benchmark.reporting.scores import read_runs
 from d4rl_tasks import UserError
-from sajrip_continuous import Agent, Args, Policy
-from sajrip_utils import checkpoints, evaluation, flags, runs
+from sajrip_continuous import Agent, Args, make_policy
+from sajrip_utils import checkpoints, evaluation, flags, recipes, saved_runs
 
 
 def events(folder):
@@ -51,12 +51,14 @@ def test_a_finished_run_holds_its_logs_and_the_mean_of_its_last_five_evaluations
     folder = train(total_timesteps=26)
     rows, summary = progress(folder), result(folder)
     header = "step,episodic_return,normalized_score,sps,qf_loss,actor_loss,discriminator_loss"
+    header += ",qf1_values,d_real,d_fake,generator_loss,action_spread,critic_agreement"
     assert (folder / "progress.csv").read_text().splitlines()[0] == header
     assert [int(row["step"]) for row in rows] == [4, 8, 12, 16, 20, 24, 26]
     assert summary["episodic_return"] == pytest.approx(sum(float(row["episodic_return"]) for row in rows[2:]) / 5)
     assert (summary["data"]["official"], summary["data"]["rows"], summary["device"]) == (False, 39_800, "cpu")
     tags = {"charts/SPS", "losses/qf_loss", "losses/qf1_values", "losses/actor_loss", "losses/generator_loss"}
     tags |= {"losses/discriminator_loss", "gan/d_real", "gan/d_fake", "gan/action_spread", "eval/episodic_return"}
+    tags |= {"charts/critic_agreement"}
     assert set(events(folder).Tags()["scalars"]) == tags
 
 
@@ -80,7 +82,7 @@ def test_evaluation_settings_do_not_change_training(train):
 
 def test_workers_give_the_same_scores_and_do_not_outlive_the_run(train):
     assert progress(train("a", eval_episodes=3)) == progress(train("b", eval_episodes=3, eval_workers=2))
-    assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
+    assert not [child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize("script", [sajrip_continuous, sajrip_gaussian_ablation])
@@ -100,7 +102,7 @@ def test_running_a_finished_run_again_changes_nothing(train):
 def test_an_evaluation_that_was_cut_off_is_done_again(train, monkeypatch):
     mean_return = evaluation.mean_return
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(evaluation, "mean_return", lambda *args: 1 / 0 if args[-1] == 8 else mean_return(*args))
+        patch.setattr(evaluation, "mean_return", lambda *args: 1 / 0 if args[4] == 8 else mean_return(*args))
         train("cut")
     assert progress(train("cut")) == progress(train("whole"))
 
@@ -124,9 +126,9 @@ def test_a_stopped_run_leaves_no_process_and_resumes_exactly(number, train, tmp_
 
 
 def test_a_signal_saves_the_update_in_hand(train, monkeypatch, tmp_path):
-    record = runs.Run.record
+    update, steps = Agent.update, iter(range(1, 99))
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(runs.Run, "record", lambda *args: (args[1] == 7 and signal.raise_signal(signal.SIGTERM), record(*args)))
+        patch.setattr(Agent, "update", lambda *args: (next(steps) == 7 and signal.raise_signal(signal.SIGTERM)) or update(*args))
         train()
     assert checkpoints.read(tmp_path / "run")["step"] == 7
     assert [row["step"] for row in progress(train(total_timesteps=7))] == ["4", "7"]
@@ -210,7 +212,7 @@ def test_eval_only_needs_no_dataset_and_changes_nothing(train, tmp_path, capsys)
     folder = train(dataset_path=own_data(tmp_path / "data.npz"), eval_episodes=10)
     (tmp_path / "data.npz").unlink()
     before = contents(folder)
-    runs.evaluate_saved(Args(run_dir=folder), Policy)
+    saved_runs.evaluate_saved(Args(run_dir=folder), make_policy)
     assert f"10 episodes: return {float(progress(folder)[-1]['episodic_return']):.1f}" in capsys.readouterr().out
     assert contents(folder) == before
 
@@ -219,7 +221,7 @@ def test_data_without_a_simulator_trains_and_has_no_score(train, tmp_path):
     folder = train(env_id="none", dataset_path=own_data(tmp_path / "data.npz"))
     assert result(folder)["episodic_return"] is None and progress(folder)[-1]["episodic_return"] == ""
     with pytest.raises(UserError, match="without a simulator"):
-        runs.evaluate_saved(Args(run_dir=folder), Policy)
+        saved_runs.evaluate_saved(Args(run_dir=folder), make_policy)
 
 
 @pytest.mark.parametrize("script", [sajrip_continuous, sajrip_gaussian_ablation])
@@ -233,7 +235,7 @@ def test_the_exported_policy_runs_without_the_project(script, train, tmp_path):
         torch.manual_seed(0)
         print([policy(torch.ones(n, 3)).tolist() for n in (1, 7)])"""
     output = subprocess.run([sys.executable, "-I", "-c", program], cwd=folder, capture_output=True, check=True).stdout
-    policy, _ = runs.load_policy(folder, script.Policy)
+    policy, _ = saved_runs.load_policy(folder, script.Args, script.make_policy)
     torch.manual_seed(0)
     for actions in json.loads(output):
         torch.testing.assert_close(torch.tensor(actions), policy(torch.ones(len(actions), 3)))
@@ -265,7 +267,7 @@ def test_tracking_logs_to_wandb(tmp_path):
 )
 def test_nonsensical_flags_are_refused_by_name(words):
     with pytest.raises(UserError, match=words.split()[0]):
-        flags.parse(Args, argv=words.split())
+        recipes.prepare(flags.parse(Args, argv=words.split()))
 
 
 def test_a_run_stored_in_format_1_resumes(tmp_path):
@@ -277,5 +279,7 @@ def test_a_run_stored_in_format_1_resumes(tmp_path):
     assert read_runs(tmp_path)[0].result["episodic_return"] == pytest.approx(
         np.mean([float(row["episodic_return"]) for row in before])
     )
-    sajrip_continuous.train(Args(**TINY | {"run_dir": folder, "dataset_path": tmp_path / "data.hdf5", "total_timesteps": 16}))
-    assert progress(folder)[:3] == before and len(progress(folder)) == 4
+    command_of_then = {name: value for name, value in TINY.items() if name != "recipe"}
+    now = {"run_dir": folder, "dataset_path": tmp_path / "data.hdf5", "total_timesteps": 16}
+    assert sajrip_continuous.train(Args(**command_of_then | now))["recipe"] == "paper"
+    assert [{name: row[name] for name in before[0]} for row in progress(folder)[:3]] == before and len(progress(folder)) == 4

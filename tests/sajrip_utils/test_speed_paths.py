@@ -13,16 +13,16 @@ from benchmark.baselines.eager import Eager
 from benchmark.baselines.synthetic import random_task
 from d4rl_tasks import UserError
 from d4rl_tasks.data import generate
-from sajrip_utils import checkpoints, speed
-from sajrip_utils.runs import load_data
+from sajrip_utils import checkpoints, devices, speed
+from sajrip_utils.saved_runs import load_data
 
 TASK = random_task(6, 2, rows=200)
 BOTH_SCRIPTS = pytest.mark.parametrize("script", [sajrip_continuous, sajrip_gaussian_ablation])
 
 
 @pytest.mark.parametrize("shape", [(512, 400, 300), (3264, 400, 300), (3264, 23, 400), (400, 512, 300), (3264, 300, 6)])
+@devices.torch_settings()
 def test_float32_products_keep_their_precision(shape):
-    speed.use_fastest_float32()
     x, w = torch.randn(shape[:2]), torch.randn(shape[2], shape[1])
     exact = x.double() @ w.double().T
     for product in (x @ w.T, torch.nn.functional.linear(x, w, torch.zeros(shape[2]))):
@@ -30,10 +30,9 @@ def test_float32_products_keep_their_precision(shape):
 
 
 def test_a_library_that_rounds_float32_is_not_used(monkeypatch):
-    monkeypatch.setattr(speed.F, "linear", lambda x, w: x.bfloat16().float() @ w.T)
-    speed.use_fastest_float32.__wrapped__()
-    speed.use_fastest_float32.cache_clear()  # so that the next test sets it again
-    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+    monkeypatch.setattr(devices.F, "linear", lambda x, w: x.bfloat16().float() @ w.T)
+    with devices.torch_settings():
+        assert devices._cpu_precision.__wrapped__() == "ieee"
 
 
 @BOTH_SCRIPTS

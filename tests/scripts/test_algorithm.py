@@ -16,7 +16,8 @@ from benchmark.baselines.eager import Eager
 from benchmark.baselines.synthetic import random_task
 from d4rl_tasks import Spaces
 from sajrip_continuous import Actor, Agent, Args, Policy, speed_up
-from sajrip_utils import checkpoints, speed
+from sajrip_utils import checkpoints, export, speed
+from sajrip_utils.units import Units
 
 TASK = dataclasses.replace(random_task(5, 2, rows=300), spaces=Spaces(5, [-1.0, 0.0], [1.0, 3.0]))
 TASK.transitions.terminals[::3] = 1
@@ -45,7 +46,7 @@ def test_defaults_are_table_2():
     paper |= {"matching": "joint", "mirrored_noise": False, "eval_frequency": 1000, "eval_episodes": 10, "log_alpha": 4}
     assert paper.items() <= vars(Args()).items()
     ids = ("pen-expert-v0", "door-human-v0", "D4RL/door/human-v2", "pendulum-random-generated", "maze2d-umaze-v1")
-    assert [Args(env_id=env_id).log_alpha for env_id in ids] == [8, 8, 8, 4, 4]
+    assert [Args(env_id=env_id, recipe="paper").log_alpha for env_id in ids] == [8, 8, 8, 4, 4]
     assert Args(env_id="pen-expert-v0", log_alpha=0).log_alpha == 0
     assert [Actor(Spaces(dim, [-1.0], [1.0])).noise_dim for dim in (1, 4, 11, 45)] == [1, 2, 5, 10]
 
@@ -109,14 +110,14 @@ def test_terminals_stop_the_bootstrap():
     ids=lambda change: next(iter(change)),
 )
 def test_each_flag_changes_the_run(change, train, monkeypatch):
-    monkeypatch.setattr(checkpoints, "export_policy", lambda *_: None)
+    monkeypatch.setattr(export, "export_policy", lambda *_: None)
     runs = train("a", eval_frequency=12), train("b", eval_frequency=12, **change)
     first, second = (checkpoints.read(folder)["networks"]["actor"]["net.fc2.weight"] for folder in runs)
     assert not torch.equal(first, second)
 
 
 def test_acting_takes_the_best_of_ten_by_the_first_critic():
-    policy, states, seen = Policy(TASK.spaces), torch.randn(6, 5), []
+    policy, states, seen = Policy(Units(TASK.spaces, False), Args()), torch.randn(6, 5), []
     policy.actor.register_forward_hook(lambda _, __, actions: seen.append(actions))
     chosen = policy(states)
     assert seen[0].shape == (6, 10, 2)

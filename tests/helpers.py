@@ -42,8 +42,9 @@ def progress(run_dir):
 
 def assert_same_training(first, second):
     a, b = checkpoints.read(first), checkpoints.read(second)
-    for part in ("step", "networks", "optimizers", "rng", "others"):
+    for part in ("step", "networks", "optimizers", "rng"):
         torch.testing.assert_close(a[part], b[part], rtol=0, atol=0)
+    assert str(a["others"]) == str(b["others"])
 
 
 def contents(folder):

@@ -26,6 +26,9 @@ from sajrip_continuous import Agent, Args, make_policy
 from sajrip_utils import checkpoints, evaluation, flags, recipes, saved_runs
 
 
+SCORE_IN_0_1_0 = 0  # what that release's --eval-only --eval-episodes 1 prints for the stored run
+
+
 def events(folder):
     return EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
 
@@ -283,3 +286,64 @@ def test_a_run_stored_in_format_1_resumes(tmp_path):
     now = {"run_dir": folder, "dataset_path": tmp_path / "data.hdf5", "total_timesteps": 16}
     assert sajrip_continuous.train(Args(**command_of_then | now))["recipe"] == "paper"
     assert [{name: row[name] for name in before[0]} for row in progress(folder)[:3]] == before and len(progress(folder)) == 4
+
+
+def test_a_run_stored_in_format_1_keeps_its_score_and_its_files(tmp_path):
+    with tarfile.open(ROOT / "tests" / "stored" / "format1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "run"
+    before = contents(folder)
+    assert saved_runs.evaluate_saved(Args(run_dir=folder), make_policy) == pytest.approx(SCORE_IN_0_1_0, abs=0.05)
+    assert sajrip_continuous.train(Args(run_dir=folder, dataset_path=tmp_path / "data.hdf5")) == result(folder)
+    assert contents(folder) == before
+
+
+def test_settings_that_are_not_given_come_from_the_checkpoint(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = {"recipe": "tuned", "gamma": 0.9, "seed": 3, "dataset_path": own_data(tmp_path / "data.npz").name}
+    folder, whole = train(**flags, total_timesteps=8), train("whole", **flags)
+    monkeypatch.chdir(folder)
+    assert sajrip_continuous.train(Args(run_dir=folder, total_timesteps=12, eval_workers=0, cuda=False))["recipe"] == "tuned"
+    assert_same_training(folder, whole)
+    assert saved_runs.evaluate_saved(Args(run_dir=folder), make_policy) == float(progress(whole)[-1]["episodic_return"])
+    with pytest.raises(UserError, match=r"--gamma 0.9 \(now 0.99\)"):
+        sajrip_continuous.train(Args(run_dir=folder, gamma=0.99))
+
+
+def test_a_run_that_ended_off_the_schedule_and_is_extended_equals_one_run_straight_through(train):
+    train("extended", total_timesteps=6)
+    extended, whole = train("extended"), train("whole")
+    assert progress(extended) == progress(whole) and result(extended)["episodic_return"] == result(whole)["episodic_return"]
+
+
+def test_an_extension_that_is_stopped_leaves_no_stale_policy(train, monkeypatch):
+    folder, update = train(total_timesteps=4), Agent.update
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Agent, "update", lambda *args: signal.raise_signal(signal.SIGTERM) or update(*args))
+        train()
+    assert checkpoints.read(folder)["step"] == 5 and not {"policy.pt2", "result.json"} & contents(folder).keys()
+
+
+@pytest.mark.parametrize(("total", "ran"), [(4, False), (5, False), (6, True)])
+def test_a_run_that_ends_in_its_warm_start_says_so(total, ran, train, capsys):
+    assert result(train(total_timesteps=total, warm_start_steps=4))["q_term_ran"] == ran  # the actor moves in even updates
+    assert ("The Q term never ran" in capsys.readouterr().out) != ran
+
+
+def test_flags_that_need_too_much_memory_get_one_error_and_bind_nobody(train, monkeypatch, tmp_path):
+    with pytest.raises(UserError, match=r"more memory than there is \(at least .* GB"):
+        train(batch_size=100_000, num_smooth_states=100_000, num_action_samples=1000)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="more memory than there is"):
+        patch.setattr(Agent, "update", lambda *_: torch.empty(2**55))
+        train(batch_size=64)
+    assert checkpoints.read(tmp_path / "run")["step"] == 0
+    assert_same_training(train(), train("whole"))
+
+
+def test_a_file_that_is_now_read_differently_is_named_as_the_cause(train, tmp_path):
+    folder = train(dataset_path=own_data(tmp_path / "data.npz"))
+    saved = checkpoints.read(folder)
+    checkpoints.write(folder, saved | {"data": saved["data"] | {"transitions_sha256": "as read by an earlier release"}})
+    with pytest.raises(UserError, match="this release reads other transitions"):
+        train(total_timesteps=16)
+    assert saved_runs.evaluate_saved(Args(run_dir=folder), make_policy) < 0

@@ -25,7 +25,6 @@ from d4rl_tasks import UserError
 from sajrip_continuous import Agent, Args, make_policy
 from sajrip_utils import checkpoints, evaluation, flags, recipes, saved_runs
 
-
 SCORE_IN_0_1_0 = 0  # what that release's --eval-only --eval-episodes 1 prints for the stored run
 
 

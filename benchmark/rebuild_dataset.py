@@ -3,7 +3,7 @@
     python -m benchmark.rebuild_dataset --env-id halfcheetah-medium-v0 --policy halfcheetah-medium.npz --output cheetah.hdf5
 
 The policy file is an .npz of `<layer>/weight` and `<layer>/bias` arrays: one of D4RL's tanh-Gaussian locomotion
-policies, or a DAPG expert for pen or door. docs/results.md describes both. The result is not D4RL's file, and
+policies, or a DAPG expert for an Adroit task. docs/results.md describes both. The result is not D4RL's file, and
 runs on it are marked so.
 """
 

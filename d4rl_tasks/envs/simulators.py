@@ -2,10 +2,15 @@
 
 import contextlib
 import io
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
+import mujoco
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from d4rl_tasks.data.catalog import CATALOG, unknown_id
 from d4rl_tasks.envs.adroit import EndWhenPenDrops, corrected
@@ -28,7 +33,10 @@ class ClipToUnit(gym.ActionWrapper):
 def register_robotics() -> None:
     """Import gymnasium-robotics, which adds its ids to Gymnasium's and prints a notice about its older versions."""
     with contextlib.redirect_stderr(io.StringIO()):
-        import gymnasium_robotics  # noqa: F401
+        from gymnasium_robotics.utils import mujoco_utils
+    # Its kitchen, Fetch and Shadow Hand envs compare joint types with NumPy integers, which mujoco 4.2's enums never equal.
+    joints = SimpleNamespace(**{name: int(value) for name, value in mujoco.mjtJoint.__members__.items()})
+    mujoco_utils.mujoco = SimpleNamespace(**vars(mujoco) | {"mjtJoint": joints})
 
 
 def make_env(env_id: str, render_mode: str | None = None) -> gym.Env:
@@ -57,12 +65,23 @@ def _make_gymnasium(env_id: str, render_mode: str | None) -> gym.Env:
     if env_id not in gym.registry:
         register_robotics()
     try:
-        env = gym.make(env_id, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
+        env = make_quietly(env_id, render_mode)
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         raise unknown_id(env_id, tuple(gym.registry)) from error
     except (gym.error.Error, ImportError, ValueError) as error:
         raise UserError(f"cannot build --env-id {env_id!r}: {error}") from error
     return flattened(env, env_id)
+
+
+def make_quietly(spec: str | EnvSpec, render_mode: str | None) -> gym.Env:
+    """`gym.make`, without its advice to an env's authors, and without the file that gymnasium-robotics' mazes leave behind."""
+    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    with warnings.catch_warnings(action="ignore"):
+        env = gym.make(spec, disable_env_checker=True, **options)
+    maze: Any = env.unwrapped
+    if type(maze).__module__.startswith("gymnasium_robotics.envs.maze"):
+        Path(maze.tmp_xml_file_path).unlink(missing_ok=True)
+    return env
 
 
 def flattened(env: gym.Env, env_id: str) -> gym.Env:

@@ -1,5 +1,7 @@
 """Our simulators against recordings of the original stack (d4rl 1.1, gym 0.23.1, MuJoCo 2.1.0)."""
 
+import tempfile
+import warnings
 from pathlib import Path
 
 import mujoco
@@ -14,6 +16,21 @@ TOLERANCE = 1e-5
 ONE_OF_EACH = list({(entry.family, entry.horizon): entry.id for entry in CATALOG.values()}.values())
 
 
+def set_up(env, family, drawn):
+    """Put back what the original's reset drew."""
+    match family:
+        case "pen":
+            env.model.body("target").quat = drawn
+        case "door":
+            env.model.body("frame").pos = drawn
+        case "hammer":
+            env.model.body("nail_board").pos = drawn
+        case "relocate":
+            env.model.body("Object").pos, env.model.site("target").pos = drawn[:3], drawn[3:]
+        case "antmaze":
+            env.goal[:] = drawn
+
+
 def replay(path):
     """The error of each recorded step, taken from its recorded state: observation, reward, and whether `done` agrees."""
     golden = dict(np.load(path))
@@ -24,10 +41,7 @@ def replay(path):
     for t, episode in enumerate(golden["episode"]):
         env.reset(seed=0)
         mujoco.mj_resetData(model, data)
-        if env_id.startswith("pen"):
-            model.body("target").quat = golden["aux"][episode]
-        if env_id.startswith("door"):
-            model.body("frame").pos = golden["aux"][episode]
+        set_up(env.unwrapped, env_id.split("-")[0], golden["aux"][episode])
         start = np.flatnonzero(golden["episode"] == episode)[0]
         data.qpos = golden["init_qpos"][episode] if t == start else golden["qpos"][t - 1]
         data.qvel = golden["init_qvel"][episode] if t == start else golden["qvel"][t - 1]
@@ -67,7 +81,7 @@ def test_capsules_weigh_what_they_did(name):
 
 
 def test_catalog_has_every_id():
-    assert len(GOLDEN) == 8
+    assert len(GOLDEN) == 11
     assert sum(entry.url is not None for entry in CATALOG.values()) == 63
     assert sum(entry.in_paper for entry in CATALOG.values()) == 16
 
@@ -85,6 +99,38 @@ def test_simulator_runs_an_episode_and_clips_actions(env_id):
         _, _, terminated, truncated, _ = env.step(0 * high)
         steps += 1
     assert terminated or steps == CATALOG[env_id].horizon
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "env_id", ["halfcheetah-medium-v2", "hammer-human-v1", "HalfCheetah-v4", "AntMaze_UMaze-v4", "FrankaKitchen-v1"]
+)
+def test_simulators_print_nothing_and_leave_no_file(env_id, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    env = make_env(env_id)
+    env.reset(seed=0)
+    env.step(env.action_space.high)
+    assert (*capfd.readouterr(), *tmp_path.iterdir()) == ("", "")
+
+
+def test_an_unstable_simulation_is_reported_without_a_log_file(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    env = make_env("hopper-medium-v2")
+    env.reset(seed=0)
+    env.unwrapped.data.qvel[0] = np.nan
+    env.step(np.zeros(3))
+    assert "unstable" in capfd.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_halfcheetah_does_not_rest_on_a_deprecated_attribute():
+    reported, handler = [], mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(reported.append)
+    with warnings.catch_warnings(action="error"):
+        make_env("halfcheetah-medium-v2")
+    mujoco.set_mju_user_warning(handler)
+    assert reported == []
 
 
 def test_dense_maze_pays_by_distance():

@@ -81,7 +81,7 @@ class Greenhouse(gym.Env):
         return np.array(self.state, np.float32), reward, lost, False, {}
 
 
-gym.register("Greenhouse-v0", Greenhouse, max_episode_steps=288)
+gym.register("Greenhouse-v0", f"{__name__}:Greenhouse", max_episode_steps=288)
 
 
 def thermostats(rng: np.random.Generator) -> recording.Policy:

@@ -47,7 +47,7 @@ class Tank(gym.Env):
         return self.look(), -cost - 5000 * tripped, tripped, False, {}
 
 
-gym.register("Tank-v0", Tank, max_episode_steps=240)
+gym.register("Tank-v0", f"{__name__}:Tank", max_episode_steps=240)
 
 
 def pi_controller(rng: np.random.Generator) -> recording.Policy:

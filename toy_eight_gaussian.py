@@ -11,21 +11,22 @@ A point's x is the state and its y the action, so most states have two good acti
     python toy_eight_gaussian.py --models GAN G-GAN --gan-epochs 500
 
 It writes Figures 1 and 2, the samples, and result.json with three measures of each model.
+From Python, or with this file pasted into a notebook, call `train(Args(...))`.
 """
 
 import dataclasses
 import json
 import math
 import multiprocessing
-import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
+import loky
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -47,7 +48,7 @@ FIGURES = {"figure1": ("Truth", "CVAE", "G-CGAN", "CGAN", "GAN"), "figure2": ("T
 class Args:
     run_dir: Path | None = None
     """an empty or new folder to write to; None is runs/eight-gaussian__{exp_name}__{seed}__{time}"""
-    exp_name: str = Path(__file__).stem
+    exp_name: str = Path(globals().get("__file__", "notebook")).stem
     """the name of this experiment"""
     seed: int = 0
     """seed of the data and of each model"""
@@ -61,6 +62,10 @@ class Args:
     """passes over the data for the CVAE"""
     learning_rate: float = 2e-4
     """learning rate of every network"""
+
+
+class UserError(ValueError):
+    """Settings that cannot work. The command line shows it without a traceback."""
 
 
 def eight_gaussians(rng: np.random.Generator, points: int = POINTS) -> np.ndarray:
@@ -104,7 +109,7 @@ class GaussianGenerator(nn.Module):
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     """One gradient step. Gradients are computed only for the parameters that this optimizer owns."""
     optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    loss.backward(inputs=[parameter for group in optimizer.param_groups for parameter in group["params"]])
     optimizer.step()
 
 
@@ -134,7 +139,7 @@ def gan_step(generator: nn.Module, states: Tensor, joint: bool, lr: float) -> St
     return step
 
 
-def cvae_step(decoder: nn.Module, device: torch.device, lr: float) -> Step:
+def cvae_step(decoder: nn.Module, device: str, lr: float) -> Step:
     encoder = network(2, 2 * NOISE_DIM).to(device)
     optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], lr, fused=True)
 
@@ -143,8 +148,8 @@ def cvae_step(decoder: nn.Module, device: torch.device, lr: float) -> Step:
         log_std = log_std.clamp(-20, 2)
         std = log_std.exp()
         reconstruction_loss = F.mse_loss(decoder(s, mean + std * torch.randn_like(std)), a)
-        kl = ((mean**2 + std**2 - 1) / 2 - log_std).mean()  # from N(0, I)
-        descend(optimizer, reconstruction_loss + 0.5 * kl)
+        kl = ((mean**2 + std**2 - 1) / 2 - log_std).sum(dim=1).mean()  # from N(0, I): Kingma and Welling's closed form
+        descend(optimizer, reconstruction_loss + kl)
         return {"reconstruction_loss": reconstruction_loss, "kl": kl}
 
     return step
@@ -155,11 +160,10 @@ def batches(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield batch[:, :1], batch[:, 1:]
 
 
-def train(name: Name, args: Args, run_dir: Path, points: np.ndarray, test_states: np.ndarray) -> np.ndarray:
+def fit(name: Name, args: Args, device: str, run_dir: Path, points: np.ndarray, test_states: np.ndarray) -> np.ndarray:
     """Fit one model to the points, and return a (state, action) sample at each test state."""
     torch.set_num_threads(1)  # the networks are too small to share out; the models train side by side instead
     torch.manual_seed(args.seed)
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     data = torch.tensor(points, dtype=torch.float32, device=device)
     generator = (GaussianGenerator() if name.startswith("G-") else ImplicitGenerator()).to(device)
     if name == "CVAE":
@@ -216,17 +220,28 @@ def start_worker(lock: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the main process ends the workers
 
 
-def main() -> None:
-    args = tyro.cli(Args, description=__doc__)
-    args.models = tuple(dict.fromkeys(args.models))
-    if not (
-        args.models and min(args.gan_epochs, args.cvae_epochs) >= 1 and 0 < args.learning_rate <= 1 and 0 <= args.seed < 2**32
-    ):
-        sys.exit("error: --models needs a name, epochs must be at least 1, --learning-rate in (0, 1] and --seed in [0, 2^32)")
-    run_dir = (args.run_dir or Path(f"runs/eight-gaussian__{args.exp_name}__{args.seed}__{int(time.time())}")).expanduser()
+def choose_device(cuda: bool) -> str:
+    if not (cuda and torch.cuda.device_count()):
+        return "cpu"
+    try:
+        torch.ones(1, device="cuda").item()  # fails if the driver or the GPU is too old for this build of torch
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"torch cannot use this machine's GPU; --no-cuda trains on the CPU. {error}") from error
+    return "cuda"
+
+
+def train(args: Args) -> dict:
+    """Fit the models side by side, write the run folder, and return the contents of result.json."""
+    args = dataclasses.replace(args, models=tuple(dict.fromkeys(args.models)))
+    if not args.models or not set(args.models) <= set(get_args(Name)):
+        raise UserError(f"--models takes one or more of {', '.join(get_args(Name))}")
+    if not (min(args.gan_epochs, args.cvae_epochs) >= 1 and 0 < args.learning_rate <= 1 and 0 <= args.seed < 2**32):
+        raise UserError("epochs must be at least 1, --learning-rate in (0, 1] and --seed in [0, 2^32)")
+    run_dir = Path(args.run_dir or f"runs/eight-gaussian__{args.exp_name}__{args.seed}__{int(time.time())}").expanduser()
     if run_dir.is_file() or any(run_dir.glob("*")):
-        sys.exit(f"error: {run_dir} is not empty; choose another --run-dir")
-    settings = dataclasses.asdict(args) | {"run_dir": str(run_dir)}
+        raise UserError(f"{run_dir} is not empty; choose another --run-dir")
+    device = choose_device(args.cuda)
+    settings = dataclasses.asdict(args) | {"run_dir": str(run_dir), "models": list(args.models)}
     with SummaryWriter(str(run_dir)) as writer:
         writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(f"|{k}|{v}|" for k, v in settings.items()))
 
@@ -234,27 +249,38 @@ def main() -> None:
     points = eight_gaussians(rng)
     test_states = np.concatenate([points[:, 0], rng.uniform(-1.5, 1.5, POINTS)])  # the training states, then new ones
 
-    spawn, workers = multiprocessing.get_context("spawn"), min(len(args.models), os.cpu_count() or 1)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    with spawn.Pool(workers, start_worker, [spawn.RLock()]) as pool:
-        jobs = [(name, args, run_dir, points, test_states) for name in args.models]
-        samples: dict = dict(zip(args.models, pool.starmap(train, jobs, chunksize=1), strict=True))
-        pool.close()
-        pool.join()
+    # Unlike the standard library's, loky's pool can run a notebook's functions, and its count heeds a container's CPU quota.
+    workers, lock = min(len(args.models), loky.cpu_count()), multiprocessing.get_context("spawn").RLock()
+    pool = loky.ProcessPoolExecutor(workers, initializer=start_worker, initargs=(lock,))
+    try:
+        jobs = {name: pool.submit(fit, name, args, device, run_dir, points, test_states) for name in args.models}
+        samples: dict = {name: job.result() for name, job in jobs.items()}
+    finally:
+        pool.shutdown(kill_workers=True)
 
     results = {name: measure(sample[:POINTS], sample[POINTS:]) for name, sample in samples.items()}
     samples["Truth"] = points
     np.savez(run_dir / "samples.npz", **samples)
     for figure, names in FIGURES.items():
         draw({name: samples[name] for name in names if name in samples}, run_dir / figure)
-    (run_dir / "result.json").write_text(json.dumps({"format_version": 1, "models": results, "args": settings}, indent=2) + "\n")
+    result = {"format_version": 1, "models": results, "args": settings}
+    (run_dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
 
     print("model   modes  near a centre  distance from the circle")
-    for name, result in results.items():
-        print(f"{name:<7} {result['modes']}/8    {result['near_centre']:<14.1%} {result['circle_distance']:.3f}")
+    for name, row in results.items():
+        print(f"{name:<7} {row['modes']}/8    {row['near_centre']:<14.1%} {row['circle_distance']:.3f}")
     print(f"figures and result.json in {run_dir}")
+    return result
 
 
-if __name__ == "__main__":
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        train(tyro.cli(Args, description=__doc__))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__" and "__file__" in globals():  # a notebook has no file, and its command line is not ours
     main()

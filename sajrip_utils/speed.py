@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from d4rl_tasks import UserError
-from sajrip_utils import agent_state
+from sajrip_utils import agent_state, devices
 from sajrip_utils.protocols import Agent
 
 type Target = Callable[..., Tensor]
@@ -106,25 +107,31 @@ def should_compile(asked: bool | None, device: torch.device, updates: int, batch
     return can and copies >= MANY_COPIES and updates * batch_size * copies >= 1e8
 
 
-def compiled(function: Callable[..., Any], asked: bool | None) -> Callable[..., Any]:
-    """If compiling fails and the user did not ask for it, say so and go on without."""
-    current = torch.compile(function, fullgraph=True, dynamic=False)
+def compiled(functions: dict[str, Callable[..., Any]], asked: bool | None) -> dict[str, Callable[..., Any]]:
+    """If compiling one fails and the user did not ask for it, say so once and go on without compiling any."""
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to switch TF32 on
+    failed = False
 
-    @functools.wraps(function)
-    def call(*inputs: Any) -> Any:
-        nonlocal current
-        try:
-            return current(*inputs)
-        except Exception as error:  # Dynamo, Inductor, Triton and g++ each fail in their own way
-            if current is function:
-                raise
-            current, reason = function, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            if asked:
-                raise UserError(f"--compile failed ({reason})") from error
-            print(f"going on without torch.compile ({reason})", file=sys.stderr)
-            return function(*inputs)
+    @functools.cache
+    def fast(function: Callable[..., Any]) -> Callable[..., Any]:
+        # On CUDA, padding the rows of the activations would copy them.
+        result = torch.compile(function, fullgraph=True, dynamic=False, options={"comprehensive_padding": False})
+        # Left until it is needed, a backward pass would fail to compile where nothing can fall back.
+        return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)(result)
 
-    return call
+    def call(function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        nonlocal failed
+        if not failed:
+            try:
+                return fast(function)(*inputs, **named)
+            except Exception as error:  # Dynamo, Inductor, Triton and g++ each fail in their own way
+                if asked:
+                    raise UserError(f"--compile failed ({devices.reason(error)})") from error
+                print(f"going on without torch.compile ({devices.reason(error)})", file=sys.stderr)
+                failed = True
+        return function(*inputs, **named)
+
+    return {name: functools.partial(call, function) for name, function in functions.items()}
 
 
 def _plain_networks(agent: Agent, inputs: tuple[Tensor, ...]) -> list[nn.Module]:
@@ -168,13 +175,12 @@ def _checked_swaps(agent: Agent, compiling: bool) -> Swaps | None:
 
 def tune(agent: Agent, losses: list[str]) -> None:
     """Replace the agent's `smoothed_value`, and on CUDA the methods named in `losses`, with faster ones."""
-    args, on_cpu, target = agent.args, agent.device.type == "cpu", agent.smoothed_value
+    args, on_cpu = agent.args, agent.device.type == "cpu"
     copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
     compiling = should_compile(args.compile, agent.device, args.total_timesteps or 0, args.batch_size, copies)
     swaps = _checked_swaps(agent, compiling) if copies >= MANY_COPIES else None
     if compiling:
-        target = compiled(target, args.compile)
-        vars(agent).update({name: compiled(getattr(agent, name), args.compile) for name in losses if not on_cpu})
+        names = ["smoothed_value", *([] if on_cpu else losses)]
+        vars(agent).update(compiled({name: getattr(agent, name) for name in names}, args.compile))
     if swaps is not None:
-        target = with_layers(in_chunks(target) if on_cpu else target, swaps)
-    vars(agent)["smoothed_value"] = target
+        vars(agent)["smoothed_value"] = with_layers(in_chunks(agent.smoothed_value) if on_cpu else agent.smoothed_value, swaps)

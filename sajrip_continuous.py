@@ -132,8 +132,8 @@ class Args:
     """use torch.compile; None does so when the run is long enough to gain"""
     bfloat16_offsets: bool = True
     """where bfloat16 is native, use it for the differences between the copies of a state"""
-    cuda_graphs: bool = False
-    """replay each update from a CUDA graph (not yet tested on a GPU)"""
+    cuda_graphs: flags.Switch = None
+    """replay each update from a CUDA graph, after a check; None does so in long runs on a GPU"""
 
     def __post_init__(self) -> None:
         recipes.fill_in(self, tuned=TUNED)
@@ -390,7 +390,7 @@ class Agent:
 def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
     """Return `agent.update`, made faster where that changes no result. Nothing here is needed to understand the algorithm."""
     speed.tune(agent, losses=["critic_loss", "lower_q", "generator_loss", "discriminator_loss"])
-    return graphs.cuda_graphed(agent.update, agent.device) if agent.args.cuda_graphs else agent.update
+    return graphs.graphed(agent)
 
 
 def train(args: Args) -> dict[str, Any]:

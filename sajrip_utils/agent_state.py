@@ -51,7 +51,10 @@ def _restored(value: Any, state: Any, device: torch.device) -> Any:
     """`value` with `state` put back: in place where it can be, since optimizers and graphs hold on to tensors."""
     match value, state:
         case Optimizer(), _:
-            value.load_state_dict(value.state_dict() | {"state": state["state"]})
+            if (held := value.state_dict())["state"].keys() == state["state"].keys():
+                _restored(held["state"], state["state"], device)  # these are the optimizer's own dicts
+            else:
+                value.load_state_dict(held | {"state": state["state"]})
             for group, saved in zip(value.param_groups, state["groups"], strict=False):  # format 1 has no groups
                 _restored(group, saved, device)
         case torch.Generator(), _:

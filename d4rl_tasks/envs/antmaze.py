@@ -35,10 +35,11 @@ class AntMazeEnv(MujocoEnv):
     def _initialize_simulation(self) -> tuple[Any, Any]:
         spec = mujoco.MjSpec.from_file(self.fullpath)
         spec.option.timestep = 0.02
+        spec.geom("floor").material, spec.geom("floor").rgba = "", [0.03, 0.05, 0.1, 1]  # a plain one, so that the ant shows
         spec.worldbody.add_site(name="goal", pos=[*_centre(self.goal_cell), 0], size=[GOAL_RADIUS] * 3, rgba=[0.9, 0.2, 0.2, 1])
         for wall in np.argwhere(self.grid == "#"):
             box = {"type": mujoco.mjtGeom.mjGEOM_BOX, "pos": [*_centre(wall), 1], "size": [CELL / 2, CELL / 2, 1]}
-            spec.worldbody.add_geom(**box, conaffinity=1, rgba=[0.6, 0.6, 0.7, 1])
+            spec.worldbody.add_geom(**box, conaffinity=1, rgba=[0.3, 0.3, 0.35, 1])
         for geom in spec.geoms:
             geom.solimp[:3] = 0.8, 0.8, 0.01
         for motor in spec.actuators:

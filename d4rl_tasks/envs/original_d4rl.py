@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,20 @@ import numpy as np
 from d4rl_tasks.errors import UserError
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """gym and d4rl print pages of notices about their age and about missing task families, and antmaze prints each goal."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"):
+            yield
+
+
 class OldGymEnv(gymnasium.Env):
     """A `d4rl` env behind Gymnasium's reset and step."""
 
     def __init__(self, env_id: str) -> None:
         try:
-            # Both print pages of notices about their age and about the task families that are not installed.
-            with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            with _quietly():
                 import d4rl
                 import d4rl.gym_mujoco  # `import d4rl` skips these two when mjrl is missing
                 import d4rl.pointmaze
@@ -56,8 +64,10 @@ class OldGymEnv(gymnasium.Env):
         return self.qlearning_dataset(self.env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        self.env.seed(seed)
-        return self.env.reset(), {}
+        with _quietly():
+            np.random.seed(seed)  # antmaze draws its goal from NumPy's global stream
+            getattr(self.env, "wrapped_env", self.env).seed(seed)  # and d4rl's wrapper passes no seed on to the ant
+            return self.env.reset(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         observation, reward, done, info = self.env.step(action)

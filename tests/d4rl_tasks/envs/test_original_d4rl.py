@@ -31,7 +31,7 @@ def test_random_logs(has_timeouts, tmp_path):
 
 
 def test_real_logs(real_data, tmp_path):
-    files = {path.name.split(".")[0]: path for path in (real_data / "d4rl").glob("*.hdf5")}
+    files = {path.name.split(".")[0].replace("umaze-v0", "umaze-v2"): path for path in (real_data / "d4rl").glob("*.hdf5")}
     files["maze2d-umaze-v1"] = real_data / "other" / "maze2d-umaze-no-timeouts.hdf5"
     for env_id, path in files.items():
         arrays = OldGymEnv(env_id).env.get_dataset(str(path))
@@ -43,3 +43,11 @@ def test_real_logs(real_data, tmp_path):
 def test_the_catalog_has_d4rls_scores_and_horizons(env_id):
     old = OldGymEnv(env_id)
     assert (old.reference, old.horizon) == (pytest.approx(CATALOG[env_id].reference), CATALOG[env_id].horizon)
+
+
+@pytest.mark.parametrize("env_id", ["hopper-medium-v2", "maze2d-umaze-v1", "antmaze-umaze-v2"])
+def test_a_seed_decides_the_reset_and_nothing_is_printed(env_id, capfd):
+    old = OldGymEnv(env_id)
+    first, again, other = ([*old.reset(seed=seed)[0], *getattr(old.env, "target_goal", [])] for seed in (1, 1, 2))
+    assert first == again != other
+    assert capfd.readouterr() == ("", "")

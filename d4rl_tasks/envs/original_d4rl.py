@@ -32,7 +32,7 @@ class OldGymEnv(gymnasium.Env):
                 import d4rl.pointmaze
                 import gym
 
-                self.env = gym.make(env_id)
+                self.env: Any = gym.make(env_id)
         except ImportError as error:
             raise UserError(
                 f"--original-d4rl needs gym==0.23.1, d4rl==1.1, mujoco-py and MuJoCo 2.1.0 ({error}). "

@@ -5,7 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -32,7 +32,7 @@ class OldGymEnv(gymnasium.Env):
                 import d4rl.pointmaze
                 import gym
 
-                self.env: Any = gym.make(env_id)
+                self.env = cast(Any, gym.make(env_id))  # its annotations are of a later API than d4rl has
         except ImportError as error:
             raise UserError(
                 f"--original-d4rl needs gym==0.23.1, d4rl==1.1, mujoco-py and MuJoCo 2.1.0 ({error}). "

@@ -11,6 +11,15 @@ class UserError(Exception):
 
 
 @contextmanager
+def naming(source: object, advice: str = "") -> Iterator[None]:
+    """Say in a UserError which file it is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}\n{advice}".rstrip()) from error
+
+
+@contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn a UserError, or a refusal by the operating system, into its message and exit status 1."""
     try:

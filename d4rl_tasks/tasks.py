@@ -3,22 +3,25 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from d4rl_tasks.data import cache, minari_source
-from d4rl_tasks.data.arrays import in_memory, open_arrays, read_arrays
+from d4rl_tasks.data import cache, minari_source, sources
+from d4rl_tasks.data.actions import clip_actions
+from d4rl_tasks.data.arrays import Log
 from d4rl_tasks.data.catalog import CATALOG, PENDULUM, owner
-from d4rl_tasks.data.transitions import Transitions, check_sizes, clip_actions, episode_ends, mean_return, to_transitions
+from d4rl_tasks.data.filler import extremes
+from d4rl_tasks.data.returns import mean_return
+from d4rl_tasks.data.sources import Source
+from d4rl_tasks.data.transitions import Steps, Transitions, official_steps, to_transitions, user_steps
 from d4rl_tasks.envs import original_d4rl
 from d4rl_tasks.envs.simulators import make_env
-from d4rl_tasks.errors import UserError
+from d4rl_tasks.errors import UserError, naming
 from d4rl_tasks.files import sha256
 
 NO_SIMULATOR = "none"
@@ -84,81 +87,133 @@ def normalize(episodic_return: float | None, reference: tuple[float, float] | No
     return 100 * (episodic_return - reference[0]) / (reference[1] - reference[0])
 
 
-@contextmanager
-def _naming(source: object, advice: str = "") -> Iterator[None]:
+@dataclass(frozen=True)
+class Setting:
+    """What an id says about a task, whichever data it is trained on."""
+
+    simulator: Simulator | None = None
+    env: gym.Env | None = None
+    horizon: int | None = None
+    reference: tuple[float, float] | None = None
+    find_data: Callable[[], Source] | None = None  # the id's own
+
+
+def _original_setting(env_id: str) -> Setting:
+    env = original_d4rl.OldGymEnv(env_id)
+
+    def find_data() -> Source:
+        return Source(env.download(), "unverified", env.arrays)
+
+    return Setting(Simulator(env_id, original_d4rl=True), env, env.horizon, env.reference, find_data)
+
+
+def _minari_setting(env_id: str) -> Setting:
+    dataset = minari_source.Dataset(env_id)
+    setting = Setting(reference=dataset.reference, find_data=lambda: Source(dataset.path, "minari", dataset.arrays))
+    if not dataset.spec:
+        return setting
+    simulator = Simulator(env_id, minari_spec=dataset.spec)
     try:
-        yield
-    except UserError as error:
-        raise UserError(f"{source}: {error}\n{advice}".rstrip()) from error
+        env = simulator.make()
+    except Exception as error:  # the spec names other people's code, which may raise anything
+        print(f"{env_id}: its env cannot be built ({error}), so there will be no evaluation", file=sys.stderr)
+        return setting
+    return replace(setting, simulator=simulator, env=env, horizon=env.spec.max_episode_steps if env.spec else None)
 
 
-def load_task(env_id: str, dataset_path: Path | None = None, use_original_d4rl: bool = False) -> Task:
-    """Find, read and check the data of a catalog, Minari or original-D4RL id, or the user's own file."""
-    entry = CATALOG.get(env_id)
-    simulator = None if env_id == NO_SIMULATOR else Simulator(env_id, use_original_d4rl)
-    reference = entry.reference if entry else None
-    dataset = None
-    if minari_source.is_minari_id(env_id) and not use_original_d4rl:
-        dataset = minari_source.Dataset(env_id)
-        simulator, reference = Simulator(env_id, minari_spec=dataset.spec) if dataset.spec else None, dataset.reference
-    env: Any = simulator.make() if simulator else None
-    horizon = entry.horizon if entry else env and env.spec and env.spec.max_episode_steps
-    if use_original_d4rl and env:
-        reference, horizon = env.reference, env.horizon
+def _setting(env_id: str, use_original_d4rl: bool) -> Setting:
+    if env_id == NO_SIMULATOR:
+        return Setting()
+    if use_original_d4rl:
+        return _original_setting(env_id)
+    if minari_source.is_minari_id(env_id):
+        return _minari_setting(env_id)
+    simulator, env = Simulator(env_id), make_env(env_id)
+    if entry := CATALOG.get(env_id):
+        return Setting(simulator, env, entry.horizon, entry.reference, lambda: sources.from_catalog(entry))
+    return Setting(simulator, env, env.spec.max_episode_steps if env.spec else None)
 
-    advice = ""
-    if dataset_path is not None:
-        path, origin = dataset_path.expanduser(), "custom"
-    elif dataset:
-        path, origin = dataset.path, "minari"
-    elif use_original_d4rl and env:
-        path, origin = env.download(), "unverified"
-    elif entry:
-        path, origin, advice = cache.fetch(entry), "unverified" if entry.url else "generated", cache.way_round(entry)
-    else:
-        raise UserError(f"--env-id {env_id} has no dataset of its own; pass one with --dataset-path")
 
-    with _naming(path, advice):
-        if dataset and origin == "minari":
-            arrays = read_arrays(in_memory(dataset.arrays()))
-        elif use_original_d4rl and origin == "unverified":
-            arrays = read_arrays(in_memory(env.arrays()))
-        else:
-            with open_arrays(path) as stored:
-                arrays = read_arrays(stored)
-        digest = cache.checked_hash(path, entry) if entry else sha256(path)
-        if owner(digest) == env_id:
-            origin = "official"
-        if owner(digest) and not use_original_d4rl:
-            arrays.pop("next_observations", None)  # published scores rest on d4rl.qlearning_dataset, which ignores it
+def _check_sizes(log: Log, env: gym.Env, env_id: str) -> None:
+    for key, array, space in (
+        ("observations", log.observations, env.observation_space),
+        ("actions", log.actions, env.action_space),
+    ):
+        if array.shape[1] != (size := gym.spaces.flatdim(space)):
+            raise UserError(f"'{key}' has {array.shape[1]} columns, but --env-id {env_id} needs {size}")
 
-        actions = arrays["actions"]
-        low, high = (env.action_space.low, env.action_space.high) if env else (actions.min(axis=0), actions.max(axis=0))
-        spaces = Spaces(env.observation_space.shape[0] if env else arrays["observations"].shape[1], low.tolist(), high.tolist())
-        check_sizes(arrays, spaces.state_dim, spaces.action_dim, env_id)
-        clipped = 0 if origin in ("official", "unverified") else clip_actions(actions, low, high)
-        del actions
-        terminals, timeouts = episode_ends(arrays, horizon, as_d4rl=bool(entry and entry.url) or use_original_d4rl)
-        # A maze2d log is one long drive, so its return is taken over stretches as long as an evaluation episode.
-        is_maze = entry and entry.family == "maze2d"
-        ends = np.arange(1, len(terminals) + 1) % horizon == 0 if is_maze else terminals | timeouts
-        data_return = mean_return(arrays, ends)
-        transitions = to_transitions(arrays, terminals, timeouts)
 
+def _steps(log: Log, source: Source, digest: str, horizon: int | None) -> Steps:
+    official_id = owner(digest)
+    if source.origin == "unverified" and source.arrays:  # d4rl.qlearning_dataset has paired the rows itself
+        log.as_is, log.flags = True, {"terminated": log.flags["terminals"]}
+    elif official_id:
+        return official_steps(log, CATALOG[official_id].horizon)
+    elif source.origin == "unverified" and horizon:
+        return official_steps(log, horizon)
+    log.as_is |= source.origin == "generated"
+    return user_steps(log, horizon)
+
+
+def _spaces(steps: Steps, env: Any) -> Spaces:
+    """The simulator's sizes and bounds, or else the data's."""
+    actions = steps.log.actions
+    if steps.dropped:
+        actions[~steps.usable] = actions[steps.usable.argmax()]  # neither to set a bound nor to break one
+    low, high = (env.action_space.low, env.action_space.high) if env else extremes(actions)
+    return Spaces(steps.log.observations.shape[1], low.tolist(), high.tolist())
+
+
+def _fingerprint(transitions: Transitions) -> str:
     contents = hashlib.sha256()
     for array in transitions:
         contents.update(array.data)
+    return contents.hexdigest()
+
+
+def _announce(env_id: str, data: dict[str, Any]) -> None:
+    notes = [f"dropped {count:,} {cause} rows" for cause, count in data["dropped_rows"].items()]
+    if data["clipped_actions"]:
+        notes.append(f"clipped {data['clipped_actions']:,} action values to the task's bounds")
+    found = f"{env_id}: {data['rows']:,} transitions from {data['path']} ({ORIGINS[data['origin']]})"
+    print(found, *notes, sep="; ", file=sys.stderr)
+
+
+def load_task(env_id: str, dataset_path: Path | str | None = None, use_original_d4rl: bool = False) -> Task:
+    """Find, read and check the data of a catalog, Minari or original-D4RL id, or the user's own file."""
+    setting, entry = _setting(env_id, use_original_d4rl), CATALOG.get(env_id)
+    if dataset_path is not None:
+        source = sources.from_path(Path(dataset_path).expanduser())
+    elif setting.find_data:
+        source = setting.find_data()
+    else:
+        raise UserError(f"--env-id {env_id} has no dataset of its own; pass one with --dataset-path")
+
+    with naming(source.path, source.advice):
+        log = source.read()
+        digest = cache.checked_hash(source.path, entry) if entry else sha256(source.path)
+        origin = "official" if owner(digest) == env_id else source.origin
+        if setting.env:
+            _check_sizes(log, setting.env, env_id)
+        steps = _steps(log, source, digest, setting.horizon)
+        spaces, clipped = _spaces(steps, setting.env), 0
+        if setting.env and origin not in ("official", "unverified"):
+            clipped = clip_actions(log.actions, *np.array([spaces.action_low, spaces.action_high], np.float32))
+        data_return = mean_return(steps, entry)
+        transitions = to_transitions(steps)
+
     data = {
-        "path": str(path.absolute()),
+        "path": str(source.path.absolute()),
         "rows": len(transitions.rewards),
         "sha256": digest,
-        "transitions_sha256": contents.hexdigest(),
+        "transitions_sha256": _fingerprint(transitions),
         "official": origin == "official",
         "origin": origin,
         "clipped_actions": clipped,
+        "dropped_rows": steps.dropped,
+        "columns": log.columns,
         "episodic_return": data_return,
-        "normalized_score": normalize(data_return, reference),
+        "normalized_score": normalize(data_return, setting.reference),
     }
-    note = f"; clipped {clipped:,} action values to the task's bounds" if clipped else ""
-    print(f"{env_id}: {data['rows']:,} transitions from {path} ({ORIGINS[origin]}){note}", file=sys.stderr)
-    return Task(env_id, transitions, spaces, simulator, reference, data)
+    _announce(env_id, data)
+    return Task(env_id, transitions, spaces, setting.simulator, setting.reference, data)

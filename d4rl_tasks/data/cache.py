@@ -1,19 +1,20 @@
 """D4RL's cache folder, and filling it: by download for D4RL's ids, by simulation for the generated ones."""
 
 import os
-import sys
 from pathlib import Path
 
 import pooch
 from filelock import FileLock
 
 from d4rl_tasks.data import generate
-from d4rl_tasks.data.arrays import check_headers, open_arrays
+from d4rl_tasks.data.arrays import check_headers
 from d4rl_tasks.data.catalog import Entry, owner
+from d4rl_tasks.data.stored import open_arrays
 from d4rl_tasks.errors import UserError
 from d4rl_tasks.files import replacing, sha256
 
 V2_MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
+RETRIES = 2  # of each URL
 
 
 def cached_path(entry: Entry) -> Path:
@@ -45,15 +46,16 @@ def checked_hash(path: Path, entry: Entry) -> str:
 def _download(entry: Entry, path: Path) -> None:
     failures = []
     for url in urls(entry):
-        print(f"downloading {url}", file=sys.stderr)
         try:
             with replacing(path) as scratch:
-                pooch.HTTPDownloader(progressbar=True, timeout=30)(url, str(scratch), None)
+                scratch.unlink(missing_ok=True)  # pooch would take what a killed process left for the whole file
+                source = pooch.Pooch(path.parent, "", {scratch.name: None}, {scratch.name: url}, retry_if_failed=RETRIES)
+                source.fetch(scratch.name, downloader=pooch.HTTPDownloader(progressbar=True, timeout=30))
                 with open_arrays(scratch) as stored:
                     check_headers(stored)
                 checked_hash(scratch, entry)
             return
-        except (OSError, UserError) as error:  # the errors of `requests` are OSErrors
+        except (OSError, ValueError, UserError) as error:  # the errors of `requests` are OSErrors
             failures.append(f"  {url}: {str(error)[:160]}")
     raise UserError("\n".join([f"could not download {entry.id}", *failures, way_round(entry)]))
 

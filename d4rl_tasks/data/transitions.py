@@ -1,10 +1,13 @@
-"""From a log of steps to (s, a, r, s', done): episode ends, next states and action bounds."""
+"""From a log of steps to (s, a, r, s', done)."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from d4rl_tasks.data.arrays import TERMINAL_KEYS, TIMEOUT_KEYS, first_row
+from d4rl_tasks.data import filler
+from d4rl_tasks.data.arrays import Log
+from d4rl_tasks.data.ends import Ends, official_ends, user_ends
+from d4rl_tasks.data.order import check_order
 from d4rl_tasks.errors import UserError
 
 
@@ -18,88 +21,75 @@ class Transitions(NamedTuple):
     terminals: np.ndarray
 
 
-def count_timeouts(terminals: np.ndarray, horizon: int, as_d4rl: bool) -> np.ndarray:
-    """Find timeouts by counting steps. After a terminal, `d4rl.qlearning_dataset` counts from 1 instead of 0."""
-    timeouts = np.zeros_like(terminals)
-    start = 0
-    for end in (*np.flatnonzero(terminals), len(terminals) - 1):
-        timeouts[start + horizon - 1 : end + 1 : horizon] = True
-        start = end if as_d4rl and not timeouts[end] else end + 1
-    return timeouts
+class Steps(NamedTuple):
+    """A log, and what has been worked out about its rows."""
+
+    log: Log
+    ends: Ends
+    usable: np.ndarray  # the row is data
+    kept: np.ndarray  # the row is a transition
+    dropped: dict[str, int]  # the rows that are not data, by cause
 
 
-def episode_ends(arrays: dict[str, np.ndarray], horizon: int | None, as_d4rl: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The rows at which an episode terminated, and those at which one was cut short. No row is both."""
-    terminals = next(arrays[key] for key in TERMINAL_KEYS if key in arrays)
-    timeouts = next((arrays[key] for key in TIMEOUT_KEYS if key in arrays), None)
-    if timeouts is None:
-        if "episode_terminals" in arrays:  # d3rlpy marks ends of both kinds
-            timeouts = arrays["episode_terminals"] & ~terminals
-        elif "next_observations" in arrays:
-            timeouts = count_timeouts(terminals, horizon, as_d4rl=False) if horizon else np.zeros_like(terminals)
-            if not _in_order(arrays, terminals | timeouts):  # counting means nothing, and the next states need none
-                timeouts[:] = False
-        elif horizon:
-            timeouts = count_timeouts(terminals, horizon, as_d4rl)
-        else:
-            raise UserError(
-                "cannot tell where episodes end: there is no 'timeouts', no 'next_observations' and no known horizon. "
-                "Add 'timeouts', true at the last row of each episode that was cut short (all false if none was)"
-            )
-    if "dones" in arrays and "dones" != next(key for key in TERMINAL_KEYS if key in arrays):
-        timeouts = timeouts | (arrays["dones"] & ~terminals)  # beside true terminals, 'dones' marks ends of both kinds
-    return terminals & ~timeouts, timeouts
+def official_steps(log: Log, horizon: int) -> Steps:
+    """As `d4rl.qlearning_dataset`: it ignores 'next_observations', and drops the timeouts and the last row."""
+    log.next_observations = None
+    ends = official_ends(log, horizon)
+    kept = ends.terminals | ~ends.last
+    kept[-1] = False
+    return Steps(log, ends, np.ones_like(kept), kept, {})
 
 
-def _in_order(arrays: dict[str, np.ndarray], ends: np.ndarray) -> bool:
-    """Whether each row within an episode starts where the one before it led."""
-    if "next_observations" not in arrays:
-        return True
-    return bool(((arrays["next_observations"][:-1] == arrays["observations"][1:]).all(axis=1) | ends[:-1]).all())
+def _cut(log: Log, rows: slice) -> None:
+    log.observations, log.actions, log.rewards = log.observations[rows], log.actions[rows], log.rewards[rows]
+    log.next_observations = None if log.next_observations is None else log.next_observations[rows]
+    log.flags = {role: flag[rows] for role, flag in log.flags.items()}
 
 
-def mean_return(arrays: dict[str, np.ndarray], ends: np.ndarray) -> float | None:
-    """The mean return of the log's finished episodes; None if it has none, or its rows are shuffled."""
-    if not ends.any() or not _in_order(arrays, ends):
-        return None
-    return float(arrays["rewards"][: np.flatnonzero(ends)[-1] + 1].sum(dtype=np.float64) / ends.sum())
+def _not_data(log: Log, ends: Ends) -> dict[str, np.ndarray]:
+    coded = filler.sentinel_rows(log.observations, "observations") | filler.sentinel_rows(log.actions, "actions")
+    coded |= filler.sentinel_rows(log.rewards[:, None], "rewards", exempt=ends.terminals)  # where it is a penalty
+    if log.next_observations is not None:
+        coded |= filler.sentinel_rows(log.next_observations, "observations") & ~ends.terminals
+    zero = filler.lost_observations(log, ends, ~coded) & ~coded
+    return {"sentinel": coded, "all-zero": zero, "autoreset": filler.autoreset_rows(log, ends) & ~coded & ~zero}
 
 
-def to_transitions(arrays: dict[str, np.ndarray], terminals: np.ndarray, timeouts: np.ndarray) -> Transitions:
-    """Pair each row with its next state. Empties `arrays` on the way, so that no array is held twice for long."""
-    rows: slice | np.ndarray = slice(None)
-    if "next_observations" in arrays:
-        next_observations = arrays.pop("next_observations")
-    else:  # as d4rl.qlearning_dataset: the last row, and the last of each episode cut short, have no next state
-        rows = np.flatnonzero(~timeouts[:-1])
-        if not len(rows):
-            raise UserError("no row has a next state: every row is the last of its episode. Add 'next_observations'")
-        next_observations = arrays["observations"][rows + 1]
-    observations, actions, rewards = (arrays.pop(key)[rows] for key in ("observations", "actions", "rewards"))
-    return Transitions(observations, actions, rewards, next_observations, terminals[rows].astype(np.float32))
+def user_steps(log: Log, horizon: int | None) -> Steps:
+    """Keep every row that is data and has a next state or needs none."""
+    stored_rows = len(log.rewards)
+    if not log.as_is:
+        _cut(log, slice(filler.written_rows(log)))
+    ends = user_ends(log, horizon)
+    causes = {} if log.as_is else _not_data(log, ends)
+    usable = np.ones_like(ends.last)
+    for rows in causes.values():
+        usable &= ~rows
+    kept = usable
+    if log.next_observations is None:
+        paired = usable & ~ends.last & np.append(usable[log.envs :], np.zeros(log.envs, bool))
+        if not log.as_is:
+            check_order(log, ends._replace(last=~paired))
+        kept = paired | (usable & ends.terminals)
+    dropped = {"unwritten": stored_rows - len(log.rewards)} | {cause: int(rows.sum()) for cause, rows in causes.items()}
+    return Steps(log, ends, usable, kept, {cause: count for cause, count in dropped.items() if count})
 
 
-def check_sizes(arrays: dict[str, np.ndarray], state_dim: int, action_dim: int, env_id: str) -> None:
-    for key, size in (("observations", state_dim), ("actions", action_dim), ("next_observations", state_dim)):
-        if key in arrays and arrays[key].shape[1] != size:
-            raise UserError(f"'{key}' has {arrays[key].shape[1]} columns, but --env-id {env_id} needs {size}")
-
-
-def clip_actions(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> int:
-    """Clip in place, as the simulator would have, and count the values changed. Refuse what clipping cannot mend."""
-    if actions.min() >= 0 and actions.max() > 0 and (actions == np.rint(actions)).all():
-        raise UserError("'actions' holds only whole numbers from 0 up: discrete actions are not supported")
-    outside = int(np.count_nonzero((actions < low) | (actions > high)))
-    if outside:
-        width = high - low
-        far = (actions < low - width / 4) | (actions > high + width / 4)
-        bad = (far & (far.mean(axis=0) > 0.05)) | (actions < low - 2 * width) | (actions > high + 2 * width)
-        if bad.any():
-            row = first_row(bad)
-            column = int(bad[row].argmax())
-            raise UserError(
-                f"'actions' row {row}, column {column} is {actions[row, column]:g}, far outside the task's bounds "
-                f"[{low[column]:g}, {high[column]:g}]. Are the actions in other units?"
-            )
-        actions.clip(low, high, out=actions)
-    return outside
+def to_transitions(steps: Steps) -> Transitions:
+    """Pair each kept row with its next state. Cuts the log down on the way, so that no array is held twice for long."""
+    log = steps.log
+    if not steps.kept.any():
+        raise UserError("no row has a next state: every row is the last of its episode. Add 'next_observations'")
+    rows = slice(None) if steps.kept.all() else np.flatnonzero(steps.kept)
+    if log.next_observations is None:
+        following = np.flatnonzero(steps.kept) + log.envs
+        following[following >= len(steps.kept)] -= log.envs  # a terminal's next state is never used, but must be a state
+        if steps.dropped:
+            following[~steps.usable[following]] -= log.envs
+        log.next_observations = log.observations[following]
+    else:
+        log.next_observations = log.next_observations[rows]
+    log.observations = log.observations[rows]
+    log.actions = log.actions[rows]
+    terminals = steps.ends.terminals[rows].astype(np.float32)
+    return Transitions(log.observations, log.actions, log.rewards[rows], log.next_observations, terminals)

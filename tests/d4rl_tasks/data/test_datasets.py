@@ -7,6 +7,7 @@ import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
+from example_logs import altered, renamed, without
 from helpers import result
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from benchmark.baselines.synthetic import random_arrays
 from d4rl_tasks import UserError, load_task
 from d4rl_tasks.data import generate
-from d4rl_tasks.data.transitions import episode_ends, to_transitions
+from d4rl_tasks.data.arrays import Log
+from d4rl_tasks.data.transitions import official_steps, to_transitions
 
 ENV = "Pendulum-v1"  # 3 numbers in a state, 1 action within 2 of zero, 200 steps
 
@@ -24,35 +26,6 @@ def clean():
     arrays = random_arrays(3, 1, rows=450)
     arrays["terminals"], arrays["timeouts"] = np.arange(450) == 29, np.isin(np.arange(450), [229, 429])
     return arrays
-
-
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(arrays, name="data.hdf5", env_id=ENV, **options):
-        path = tmp_path / name
-        if name.endswith(".npz"):
-            np.savez_compressed(path, **arrays)
-        else:
-            with h5py.File(path, "w") as file:
-                for key, value in arrays.items():
-                    file.create_dataset(key, data=value, **options)
-        return load_task(env_id, path)
-
-    return write_and_load
-
-
-def renamed(arrays, **names):
-    return {names.get(key, key): value for key, value in arrays.items()}
-
-
-def without(arrays, *keys):
-    return {key: value for key, value in arrays.items() if key not in keys}
-
-
-def altered(arrays, key, row, value):
-    array = arrays[key].astype(np.float64)
-    array[row] = value
-    return arrays | {key: array}
 
 
 def kept_by_d4rl(terminals, timeouts, horizon):
@@ -71,11 +44,11 @@ def kept_by_d4rl(terminals, timeouts, horizon):
 def test_transitions_are_those_of_qlearning_dataset(draws, horizon, has_timeouts):
     terminals, timeouts = np.array(draws).T == 0
     rows = np.arange(len(draws), dtype=np.float32)
-    arrays = {"observations": rows[:, None], "actions": -rows[:, None], "rewards": 2 * rows, "terminals": terminals}
+    flags = {"terminals": terminals} | ({"timeouts": timeouts} if has_timeouts else {})
     kept = np.array(kept_by_d4rl(terminals, timeouts if has_timeouts else None, horizon))
     if len(kept):
-        arrays |= {"timeouts": timeouts} if has_timeouts else {}
-        s, a, r, s_next, done = to_transitions(arrays, *episode_ends(arrays, horizon, as_d4rl=True))
+        log = Log(rows[:, None], -rows[:, None], 2 * rows, flags, next_observations=np.zeros((len(rows), 1)))
+        s, a, r, s_next, done = to_transitions(official_steps(log, horizon))
         np.testing.assert_equal([s[:, 0], a[:, 0], r, s_next[:, 0], done], [kept, -kept, 2 * kept, kept + 1, terminals[kept]])
 
 
@@ -98,6 +71,12 @@ DIALECTS = {
     "dones": lambda d: renamed(d, terminals="dones"),
     "Gymnasium's names": lambda d: renamed(d, terminals="terminations", timeouts="truncations"),
     "d3rlpy": lambda d: without(d, "timeouts") | {"episode_terminals": d["terminals"] | d["timeouts"]},
+    "singular names": lambda d: renamed(d, observations="obs", actions="Action", rewards="reward", terminals="done"),
+    "one env": lambda d: {key: value[:, None] for key, value in d.items()},
+    "masks": lambda d: without(d, "terminals") | {"masks": 1.0 - d["terminals"]},
+    "episode ids": lambda d: without(d, "timeouts") | {"episode_id": np.repeat([7, 3, 9, 2], [30, 200, 200, 20])},
+    "episode starts": lambda d: without(d, "timeouts") | {"episode_starts": np.roll(d["terminals"] | d["timeouts"], 1)},
+    "keys about other things": lambda d: d | {"episode_returns": np.ones(3), "next_actions": d["actions"], "states": [1]},
     "no timeouts": lambda d: without(d, "timeouts"),
 }
 
@@ -164,8 +143,11 @@ FAULTS = {
     "'observations' has shape": lambda d: d | {"observations": d["observations"][:, :, None]},
     "'actions' row .* other units": lambda d: d | {"actions": d["actions"] * 57},
     "int64: discrete": lambda d: d | {"actions": (d["actions"] > 0).astype(np.int64)},
-    "whole numbers .* discrete": lambda d: d | {"actions": (d["actions"] > 0).astype(np.float32)},
-    "no 'rewards'": lambda d: without(d, "rewards"),
+    "'discrete_action' is set": lambda d: d | {"discrete_action": True},
+    r"no 'rewards'.* observations \(450, 3\), actions \(450, 1\), gain \(450,\)": lambda d: renamed(d, rewards="gain"),
+    r"'is_last' \(450,\) seems to say how steps follow": lambda d: d | {"is_last": d["timeouts"]},
+    "'state_tp1' .* Save it as 'next_observations'": lambda d: d | {"state_tp1": d["observations"]},
+    "'episode_lengths'": lambda d: without(d, "timeouts") | {"episode_lengths": [30, 200, 200, 20]},
     "has no rows": lambda d: {key: value[:0] for key, value in d.items()},
     "'rewards' holds pickled": lambda d: d | {"rewards": d["rewards"].astype(object)},
 }
@@ -234,12 +216,8 @@ def test_real_files_have_their_published_returns(env_id, name, mean_return, real
     assert load_task(env_id, real_data / "other" / name).data["episodic_return"] == pytest.approx(mean_return, abs=1)
 
 
-def test_a_real_minari_dataset(real_data, monkeypatch):
-    pytest.importorskip("minari")
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(real_data / "minari"))
-    task = load_task("D4RL/door/human-v2")
-    assert task.transitions.observations.shape == (6729, 39) and task.reference and not task.data["official"]
-    env = task.simulator.make()
-    env.reset(seed=0)
-    observation, reward, *_ = env.step(np.zeros(28, np.float32))
-    assert reward == pytest.approx(-0.1 * np.linalg.norm(observation[35:38]) - 0.1 * 1.57**2, abs=0.01)
+def test_no_real_file_is_refused_or_cut(real_data):
+    for path in (real_data / "d4rl").glob("*.hdf5"):
+        with h5py.File(path) as file:
+            np.testing.assert_equal(load_task("none", path).transitions.next_observations, file["next_observations"][()])
+    assert load_task("maze2d-umaze-v1", real_data / "other" / "maze2d-umaze-no-timeouts.hdf5").data["rows"] == 9999

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -19,6 +20,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         status, body, length = self.server.replies.get(self.path.split("/")[1], (404, b"", 0))
+        if len(self.server.asked) <= self.server.breaks:
+            body = body[:5000]
         self.send_response(status)
         self.send_header("Content-Length", str(length))
         self.end_headers()
@@ -40,6 +43,8 @@ def server(body, tmp_path, monkeypatch):
     """It stands in for the host and the mirror of one id, whose official file is now `body`."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.replies, server.url = [], {}, f"http://127.0.0.1:{server.server_port}"
+        server.breaks = 0  # so many replies break off
+        monkeypatch.setattr(time, "sleep", lambda _: None)
         entry = dataclasses.replace(CATALOG[ID], url=f"{server.url}/host/hopper.hdf5", sha256=hashlib.sha256(body).hexdigest())
         monkeypatch.setitem(CATALOG, ID, entry)
         monkeypatch.setattr(cache, "V2_MIRROR", f"{server.url}/mirror")
@@ -56,6 +61,13 @@ def test_a_download_is_checked_and_cached(server, body):
     assert load_task(ID).data["official"]
     assert load_task(ID).data["rows"] == 297  # as qlearning_dataset: without the timeouts, and not from next_observations
     assert server.asked == ["/host/hopper.hdf5"]
+
+
+def test_a_download_that_breaks_off_is_tried_again(server, body, tmp_path):
+    server.replies["host"], server.breaks = (200, body, len(body)), 2
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / ".partial-hopper.hdf5").write_bytes(b"left by a killed process")
+    assert load_task(ID).data["official"] and server.asked == ["/host/hopper.hdf5"] * 3
 
 
 @pytest.mark.parametrize("fault", ["404", "cut short", "half a file", "a web page", "another id's hash"])
@@ -82,6 +94,7 @@ def test_a_sound_file_with_an_unknown_hash_is_marked(server, body, capsys):
     server.replies["host"] = 200, body + b"\0", len(body) + 1
     data = load_task(ID).data
     assert (data["official"], data["origin"]) == (False, "unverified") and "not verified" in capsys.readouterr().err
+    assert data["rows"] == 297
 
 
 def test_a_named_mirror_is_the_only_place_asked(server, body, monkeypatch):

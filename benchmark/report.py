@@ -1,10 +1,10 @@
-"""Write the paper's Tables 1 and 3 to 7 from run folders, ours beside the paper's, as Markdown and CSV with plots.
+"""Write the paper's Tables 1 and 3 to 7 from run folders, ours beside the paper's, and a table for each sweep.
 
 python -m benchmark.report runs/grid --output report
 """
 
-import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,94 +12,111 @@ import pandas as pd
 import tyro
 
 from benchmark.grid import variants as grid
-from benchmark.reporting import plots, scores
+from benchmark.grid.jobs import flags_for
+from benchmark.reporting import markdown, plots, scores, sweeps, tables
+from benchmark.reporting.scores import Run
 from d4rl_tasks import UserError, plain_errors
-from sajrip_utils.flags import flag
+from sajrip_utils.settings import as_plain_values
 
-SUMMARIES = {"average": "**Average**", "rank": "**Mean rank**", "iqm": "**Interquartile mean**"}
-INTRODUCTION = f"""\
-A cell is the mean ± standard deviation over the last five evaluations of each of its n seeds. The summary rows cover
-only the tasks that every variant with runs in the table has, and the paper's average is over those same tasks. Rank 1 is the
-best of our variants. The interquartile mean has a 95% stratified bootstrap interval when every task has two seeds or more.
-An empty cell has no finished run, or no published figure that we could read.
+INTRODUCTION = """\
+A score is the mean ± standard deviation over the last five evaluations of each of n seeds. Runs share a cell only if they
+differ in nothing but the seed.
+"""
+ABOUT_THE_TABLES = f"""\
+The summary rows cover only the tasks that every variant with runs in the table has, and the paper's average is over those
+same tasks. Rank 1 is the best of our variants. The interquartile mean has a 95% stratified bootstrap interval when every task
+has two seeds or more. An empty cell has no run that counts, or no published figure that we could read.
 
-{scores.CHANGED} shortened, or with other settings than the paper's. {scores.UNOFFICIAL} not D4RL's official file.
+{" ".join(f"{mark} {meaning}." for mark, meaning in scores.MARKS.items())}
 **A marked figure is not a reproduction of the paper's.**
 """
 
 
-def as_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&]", lambda match: f"\\{match[0]}", " ".join(text.split()))
-
-
-def number(mean: float, std: float) -> str:
-    return "" if pd.isna(mean) else f"{mean:.1f}" + ("" if pd.isna(std) else f" ± {std:.1f}")
-
-
-def our_cell(row: Any) -> str:
-    interval = "" if pd.isna(row.low) else f" [{row.low:.1f}, {row.high:.1f}]"
-    count = f"{row.n} task{'s' * (row.n > 1)}" if row.task in SUMMARIES else f"n={row.n}"
-    return f"{number(row.mean, row.std)}{interval} ({count}){row.marks}"
-
-
-def markdown(table: pd.DataFrame, variants: list[str], raw: bool) -> str:
-    if table.empty:
-        return "No finished runs.\n"
-    lines = [["task", *(title for variant in variants for title in (variant, "paper"))], ["---"] * (1 + 2 * len(variants))]
-    for task, group in table.groupby("task", sort=False):
-        cells = {row.variant: [our_cell(row), number(row.paper_mean, row.paper_std)] for row in group.itertuples()}
-        note = " (raw return)" if not raw and (group["unit"] == "episodic_return").any() else ""
-        lines.append(
-            [SUMMARIES.get(task, as_text(task) + note), *(text for name in variants for text in cells.get(name, ["", ""]))]
-        )
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def command(result: dict[str, Any]) -> str:
     """The command that makes a run: its script, and the flags that are not at their defaults."""
-    script = grid.SCRIPTS[result["actor"]]
-    args, words = result["args"], ["python", Path(script.__file__).name]
-    for name, default in (vars(script.Args(env_id=args["env_id"])) | {"env_id": None}).items():
-        value = args.get(name, default)
-        if value != default:
-            words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
-    return shlex.join(words)
+    args = result["args"]
+    if script := grid.SCRIPTS.get(result["actor"]):
+        words = [Path(script.__file__).name]
+        defaults = as_plain_values(script.Args(env_id=args["env_id"], recipe=args["recipe"])) | {"env_id": None, "recipe": None}
+    else:
+        words, defaults = ["-m", "benchmark.baselines.peers"], {}
+    return shlex.join(["python", *words, *flags_for({name: args[name] for name in args if args[name] != defaults.get(name)})])
 
 
-def listing(runs: list[scores.Run]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"task": run.task, "variant": run.variant, "seed": run.result["args"]["seed"], "updates": run.curve.index[-1]}
+def write_listing(runs: list[Run], path: Path) -> None:
+    pd.DataFrame(
+        {"task": run.task, "variant": run.variant, "seed": run.result["args"]["seed"], "updates": run.setting["total_timesteps"]}
         | {key: run.result[key] for key in ("episodic_return", "normalized_score", "device")}
-        | {"data_score": run.result["data"]["normalized_score"], "data": run.result["data"]["origin"]}
+        | {"data_score": run.result["data"].get("normalized_score"), "data": run.result["data"]["origin"]}
         | {"marks": run.marks, "command": command(run.result)}
+        | {"q_term_ran": run.q_term_ran, "cpu_seconds": run.result.get("cpu_seconds"), "script": run.script}
         for run in runs
-    )
+    ).to_csv(path, index=False)
 
 
-def write(runs_dir: Path = Path("runs/grid"), /, output: Path = Path("report")) -> None:
-    """Report on the finished runs anywhere under `runs_dir`."""
-    runs = scores.read_runs(runs_dir)
-    if not runs:
-        raise UserError(f"there is no finished run with a score under {runs_dir}")
-    output.mkdir(parents=True, exist_ok=True)
-    listing(runs).to_csv(output / "runs.csv", index=False)
-    in_grid = sum(run.variant in grid.VARIANTS for run in runs)
-    parts = [f"# Report\n\nFinished runs: {len(runs)}, listed in runs.csv. Of the grid's variants: {in_grid}.\n", INTRODUCTION]
+def learning_curves(cells: tables.Cells, variants: list[str], path: Path) -> str:
+    panels, shown = [], [run for (_, variant), cell in cells.items() if variant in variants for run in cell]
+    for task, unit in {run.task: str(run.unit) for run in shown}.items():
+        lines = {variant: cells[task, variant] for variant in variants if (task, variant) in cells}
+        panels.append(plots.by_updates(f"{task} {scores.marks_of([run for run in shown if run.task == task])}", unit, lines))
+    plots.curves(panels, variants, plots.UPDATES, path, plots.explain(scores.marks_of(shown)))
+    return f"![Learning curves]({path.name})\n"
+
+
+def papers_tables(cells: tables.Cells, output: Path) -> list[str]:
+    parts = [ABOUT_THE_TABLES]
     for name, (subject, variants) in grid.TABLES.items():
         raw = name == "3"
-        table = scores.table(runs, variants, raw)
+        table = tables.table(cells, variants, raw)
         table.to_csv(output / f"table{name}.csv", index=False, float_format="%.4f")
-        parts += [f"## Table {name}: {subject}\n", markdown(table, variants, raw)]
+        parts += [f"## Table {name}: {subject}\n", tables.as_markdown(table, variants, raw)]
         if not raw and not table.empty:
-            plots.learning_curves(runs, variants, output / f"curves{name}.png")
-            parts.append(f"![Learning curves of Table {name}](curves{name}.png)\n")
+            parts.append(learning_curves(cells, variants, output / f"curves{name}.png"))
         if name == "7" and (table["task"] == "average").any():
             sigmas = {variant: scores.paper_args(variant, "", 0)["sigma_bellman"] for variant in variants}
             plots.sigma_sweep(table, sigmas, output / "sigma.png")
             parts.append("![Score against sigma](sigma.png)\n")
-    plots.learning_curves(runs, sorted({run.variant for run in runs}), output / "curves.png")
-    parts.append("## Every run, experiments included\n\n![All learning curves](curves.png)\n")
-    (output / "report.md").write_text("\n".join(parts), encoding="utf-8")
+    return [*parts, "## Every variant\n", learning_curves(cells, list(grid.VARIANTS), output / "curves.png")] if cells else []
+
+
+def remarks(settings: list[list[Run]], cells: tables.Cells) -> list[str]:
+    """What a reader of a cell could not tell from it."""
+    lines = []
+    for cell in settings:
+        run, scripts = cell[0], sorted({run.script for run in cell})
+        name, chosen = f"{run.variant} on {run.task}", cells.get((run.task, run.variant))
+        if len(scripts) > 1:
+            lines.append(f"{name} pools runs of different scripts ({', '.join(scripts)}): 0.1.0 recorded no hash to compare.")
+        if not run.q_term_ran:
+            lines.append(f"{name} has runs that ended before the Q term began. They imitate, and are not the method's score.")
+        elif chosen and chosen is not cell:
+            other = "different scripts" if run.setting["script"] != chosen[0].setting["script"] else "different settings or data"
+            lines.append(f"{name} has runs of {other}. Its cell holds those nearest to the paper's; the task's table has all.")
+    return list(dict.fromkeys(lines))
+
+
+def write(runs_dir: Path = Path("runs/grid"), /, output: Path = Path("report")) -> None:
+    """Report on the finished runs anywhere under `runs_dir`."""
+    found = scores.read_runs(runs_dir)
+    left_out = [f"{run.folder}: {run.problem}" for run in found if run.problem]
+    sys.stderr.writelines(f"left out {line}\n" for line in left_out)
+    settings = scores.pooled(found)
+    if not settings:
+        raise UserError(f"there is no finished run under {runs_dir}")
+    runs, cells = [run for cell in settings for run in cell], tables.choose(settings)
+    output.mkdir(parents=True, exist_ok=True)
+    write_listing(runs, output / "runs.csv")
+
+    counts = f"Finished runs: {len(runs)}, listed in runs.csv. In the paper's tables: {sum(map(len, cells.values()))}."
+    parts = [f"# Report\n\n{counts} Left out: {len(left_out)}.\n", INTRODUCTION, markdown.notes(remarks(settings, cells))]
+    parts += papers_tables(cells, output)
+    outside = [cell[0] for cell in settings if cells.get((cell[0].task, cell[0].variant)) is not cell]
+    for number, dataset in enumerate(dict.fromkeys((run.task, run.data) for run in outside), 1):
+        on_it = [cell for cell in settings if (cell[0].task, cell[0].data) == dataset]
+        parts.append(sweeps.section(on_it, output / f"sweep{number}.png"))
+    if left_out:
+        parts += ["## Left out\n", markdown.notes(left_out)]
+    (output / "report.md").write_text("\n".join(filter(None, parts)), encoding="utf-8")
     print(f"wrote {output / 'report.md'}")
 
 

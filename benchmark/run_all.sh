@@ -9,7 +9,7 @@
 #   RUNS_DIR, REPORT_DIR             where to write; runs/grid and report
 #   WORKERS                          runs at a time; one for each GPU, or else for each core
 #   DRY_RUN=1                        print the commands and run nothing
-#   SLURM=1, SBATCH_ARGS             submit a job array, with these further options to sbatch
+#   SLURM=1, SBATCH_ARGS             submit job arrays, with these further options to sbatch
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

@@ -1,7 +1,8 @@
-"""The runs that run_all.sh was asked for: each one's command and folder, and whether it has finished."""
+"""A run to be made: its command and folder, and whether it has finished. And the runs that run_all.sh was asked for."""
 
 import functools
 import json
+import re
 import shlex
 import sys
 from collections.abc import Collection, Mapping
@@ -18,10 +19,36 @@ OWN_FLAGS = {"--env-id": "TASKS", "--seed": "SEEDS", "--run-dir": "RUNS_DIR", "-
 _sha256 = functools.cache(sha256)
 
 
+def flags_for(values: dict[str, Any]) -> list[str]:
+    words: list[str] = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flags.flag(name if value else f"no_{name}"))
+        else:
+            words += [flags.flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
+    return words
+
+
 @dataclass
 class Job:
     args: Any
-    command: str
+    actor: str
+    words: list[str]
+    may_differ: tuple[str, ...] = ()  # flags in which a finished run may differ, beside the incidental ones
+
+    @classmethod
+    def of_script(cls, script: Any, argv: list[str]) -> "Job":
+        args = flags.parse(script.Args, argv=argv)
+        if (args.run_dir / "checkpoint.pt").exists():  # the script would take the flags that we leave out from it
+            plain = settings.as_plain_values(args).items()
+            argv = argv + flags_for(
+                {name: value for name, value in plain if bears_on_result(name) and flags.flag(name) not in argv}
+            )
+        return cls(args, script.Actor.kind, [sys.executable, script.__file__, *argv])
+
+    @property
+    def command(self) -> str:
+        return shlex.join(self.words)
 
     @property
     def log(self) -> Path:
@@ -31,13 +58,18 @@ class Job:
         """Whether the folder holds the result of these very flags and this data."""
         try:
             result = json.loads((self.args.run_dir / "result.json").read_text(encoding="utf-8"))
+            saved = result["args"]
             path = self.args.dataset_path
             same_data = result["data"]["sha256"] == _sha256(path.expanduser()) if path else result["data"]["origin"] != "custom"
-            same_length = result["args"]["total_timesteps"] == self.args.total_timesteps
-            same_actor = result["actor"] == grid.VARIANTS[self.args.exp_name].script.Actor.kind
-        except (OSError, ValueError, KeyError):
+            same_run = same_data and saved["total_timesteps"] == self.args.total_timesteps and result["actor"] == self.actor
+        except (OSError, ValueError, KeyError, TypeError):
             return False
-        return same_data and same_length and same_actor and not settings.differences(result["args"], vars(self.args))
+        now = settings.as_plain_values(self.args) | {name: saved.get(name) for name in self.may_differ}
+        return same_run and not result.get("simulator_fault") and not settings.differences(saved, now)
+
+
+def bears_on_result(name: str) -> bool:
+    return name == "total_timesteps" or name not in settings.INCIDENTAL
 
 
 def _chosen(environ: Mapping[str, str], name: str, default: Collection, closed: bool = False) -> list[str]:
@@ -52,6 +84,8 @@ def select(environ: Mapping[str, str], extra_flags: list[str], runs_dir: Path) -
     for given in (flag.split("=")[0].replace("_", "-") for flag in extra_flags):
         if given in OWN_FLAGS:
             raise UserError(f"the grid sets {given} itself; choose with the variable {OWN_FLAGS[given]}")
+    if re.search(r"--recipe[= ](?!paper)", " ".join(extra_flags)):
+        raise UserError("the grid's variants are the paper's recipe; `python -m benchmark.compare` runs the tuned one")
     in_tables = {name for table in _chosen(environ, "TABLES", grid.TABLES, closed=True) for name in grid.TABLES[table][1]}
     variants = [name for name in _chosen(environ, "VARIANTS", grid.VARIANTS, closed=True) if name in in_tables]
     if not variants:
@@ -62,9 +96,8 @@ def select(environ: Mapping[str, str], extra_flags: list[str], runs_dir: Path) -
             for name in variants:
                 script, changes = grid.VARIANTS[name]
                 folder = runs_dir / name / folder_name(task) / f"seed{seed}"
-                own = {"env_id": task, "seed": seed, **changes, "exp_name": name, "run_dir": folder}
-                argv = [*extra_flags, *(word for key, value in own.items() for word in (flags.flag(key), str(value)))]
-                jobs.append(Job(flags.parse(script.Args, argv=argv), shlex.join([sys.executable, script.__file__, *argv])))
+                own = {"env_id": task, "seed": seed, "recipe": "paper", **changes, "exp_name": name, "run_dir": folder}
+                jobs.append(Job.of_script(script, [*extra_flags, *flags_for(own)]))
     if jobs[0].args.eval_only:
         raise UserError("--eval-only is for one run at a time: pass it to the script")
     if jobs[0].args.dataset_path and len(tasks) > 1:

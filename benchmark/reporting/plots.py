@@ -1,47 +1,71 @@
-"""The report's plots: learning curves and the sweep over sigma."""
+"""The plots: curves in panels, and the sweep over sigma."""
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
+import matplotlib
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from benchmark.reporting import scores
+from benchmark.reporting.scores import Run
 
-PALETTE = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # ten strong colours, then their pale forms
-LEGEND_FOR_MARKS = (
-    f"{scores.CHANGED} shortened, or other settings than the paper's    {scores.UNOFFICIAL} not D4RL's official file"
-)
+PALETTE = matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # ten strong colours, then their pale forms
+DASHES = ("-", "--", ":", "-.")  # for when the colours run out
+UPDATES = "thousands of updates"
 
 
-def learning_curves(runs: list[scores.Run], variants: list[str], path: Path) -> None:
-    """A panel for each task: the running mean of five evaluations, averaged over seeds, in a band from worst to best."""
-    cells = scores.by_cell(runs, variants)
-    tasks = list(dict.fromkeys(task for task, _ in cells))
-    columns = min(4, len(tasks))
-    rows = math.ceil(len(tasks) / columns)
-    figure = Figure(figsize=(max(7, 3.6 * columns), 2.7 * rows + 1), layout="constrained")
-    panels = {task: figure.add_subplot(rows, columns, i + 1) for i, task in enumerate(tasks)}
-    colours = {variant: PALETTE[i % 20] for i, variant in enumerate(variants) if any(variant == name for _, name in cells)}
-    for (task, variant), cell in cells.items():
-        unit = "normalized_score" if all(run.has_score for run in cell) else "episodic_return"
-        seeds = pd.concat([run.curve[unit].rolling(scores.LAST, min_periods=1).mean() for run in cell], axis=1).sort_index()
-        seeds = seeds.interpolate("index", limit_area="inside")  # in case the seeds were evaluated at different steps
-        x = seeds.index / 1000
-        panels[task].plot(x, seeds.mean(axis=1), color=colours[variant], linewidth=1.3)
-        panels[task].fill_between(x, seeds.min(axis=1), seeds.max(axis=1), color=colours[variant], alpha=0.18, linewidth=0)
-        panels[task].set(xlabel="thousands of updates", ylabel=unit.replace("_", " "))
-    for task, axes in panels.items():
-        marks = scores.marks_of([run for (name, _), cell in cells.items() if name == task for run in cell])
-        axes.set_title(f"{task} {marks}", fontsize=10, parse_math=False)
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    lines: dict[str, pd.DataFrame]  # by label: a column for each seed, indexed by x
+
+
+def explain(marks: str) -> str:
+    return "    ".join(f"{mark} {meaning}" for mark, meaning in scores.MARKS.items() if mark in marks)
+
+
+def by_updates(title: str, column: str, cells: dict[str, list[Run]]) -> Panel:
+    """The running mean of five evaluations."""
+    lines = {}
+    for label, cell in cells.items():
+        if seeds := [scores.smoothed(run, column) for run in cell if column in run.curve]:
+            lines[label] = pd.concat(seeds, axis=1, join="inner")  # an extended run may have a row that its fellows lack
+            lines[label].index /= 1000
+    return Panel(title, column.replace("_", " "), lines)
+
+
+@matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
+def curves(panels: list[Panel], labels: list[str], x_label: str, path: Path, note: str = "") -> None:
+    """Each line is the mean over seeds, in a band from the worst to the best. Sizes are in inches."""
+    labels = [label for label in labels if any(label in panel.lines for panel in panels)]
+    columns = len(panels) if len(panels) < 4 else 2 if len(panels) == 4 else 4
+    rows, width = math.ceil(len(panels) / columns), max(7.6, 3.8 * columns)
+    across = max(1, int(width / (0.8 + 0.075 * max(map(len, labels)))))
+    legend = 0.2 * math.ceil(len(labels) / across) + 0.25 * bool(note) + 0.2
+    height = (4 if len(panels) == 1 else 2.8 * rows) + legend
+    figure = Figure(figsize=(width, height))
+    styles = {label: {"color": PALETTE[i % 20], "linestyle": DASHES[i // 20 % 4]} for i, label in enumerate(labels)}
+    across_one, down_one = width / columns, (height - legend) / rows
+    for i, panel in enumerate(panels):  # placed by hand: Matplotlib's layout engines are slow with many panels
+        left, top = i % columns * across_one + 0.8, height - i // columns * down_one - 0.4
+        axes = figure.add_axes(
+            (left / width, (top - down_one + 0.9) / height, (across_one - 1) / width, (down_one - 0.9) / height)
+        )
+        for label, seeds in panel.lines.items():
+            x, y = seeds.index.to_numpy(), seeds.to_numpy()
+            axes.plot(x, y.mean(axis=1), linewidth=1.3, marker="o" if len(x) == 1 else "", **styles[label])
+            axes.fill_between(x, y.min(axis=1), y.max(axis=1), color=styles[label]["color"], alpha=0.18, linewidth=0)
+        axes.set_title(panel.title, fontsize=10, y=1)
+        axes.set(xlabel=x_label, ylabel=panel.unit)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)
-    marked = scores.marks_of([run for cell in cells.values() for run in cell])
-    handles = [Line2D([], [], color=colour, label=variant) for variant, colour in colours.items()]
-    title = LEGEND_FOR_MARKS if marked else None
-    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, title=title, title_fontsize=8)
-    figure.savefig(path, dpi=110)
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    figure.legend(handles, labels, loc="lower center", ncols=across, frameon=False, title=note or None, title_fontsize=8)
+    figure.savefig(path, dpi=110, pil_kwargs={"compress_level": 3})
 
 
 def sigma_sweep(table: pd.DataFrame, sigmas: dict[str, float], path: Path) -> None:
@@ -62,5 +86,5 @@ def sigma_sweep(table: pd.DataFrame, sigmas: dict[str, float], path: Path) -> No
     axes.set(xlabel=r"$\sigma_B = \sigma_J$", ylabel="normalized score", title=f"Tasks in common: {average['n'].iloc[0]}")
     axes.legend(frameon=False)
     if marks:
-        figure.supxlabel(LEGEND_FOR_MARKS, fontsize=8)
+        figure.supxlabel(explain(marks), fontsize=8)
     figure.savefig(path, dpi=110)

@@ -1,130 +1,166 @@
-"""Finished runs, read from their folders, and the statistics of the paper's tables."""
+"""Runs read from their folders: what each one is, whether it counts, and which are seeds of one setting."""
 
+import functools
 import json
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from benchmark.grid import variants as grid
-from d4rl_tasks import UserError
+from benchmark.grid.jobs import bears_on_result
 from sajrip_utils import settings
 
 LAST = 5  # evaluations that make a run's score
-CHANGED, UNOFFICIAL = "†", "‡"
+CHANGED, UNOFFICIAL, OTHER_SCRIPT = "†", "‡", "§"
+MARKS = {
+    CHANGED: "shortened, or other settings than the paper's",
+    UNOFFICIAL: "not D4RL's official file",
+    OTHER_SCRIPT: "not this checkout's script",
+}
 DEFINING = ("matching", "num_smooth_states", "sigma_bellman", "sigma_joint")  # with the actor, they tell the variants apart
+FIRST_RELEASE = "0.1.0"  # its runs hold no hash of their script, and count as the present script's
+
+_present_hash = functools.cache(settings.script_hash)
 
 
 @dataclass
 class Run:
     folder: Path
-    variant: str
-    task: str
-    result: dict[str, Any]
-    curve: pd.DataFrame  # episodic_return and normalized_score, by step
-    marks: str
+    problem: str = ""  # why the run is left out; the other fields may then be empty
+    result: dict[str, Any] = field(default_factory=dict)
+    curve: pd.DataFrame = field(default_factory=pd.DataFrame)  # progress.csv, by step
+    task: str = ""
+    data: str = ""  # the hash of the transitions
+    variant: str = ""
+    script: str = ""  # the start of its hash
+    setting: dict[str, Any] = field(default_factory=dict)  # everything but the task, data and seed that bears on the result
+    changes: int = 0  # flags that differ from the paper's
+    marks: str = ""
 
     @property
-    def has_score(self) -> bool:
-        return self.result["normalized_score"] is not None
+    def unit(self) -> str | None:
+        """The column of `curve` that scores the run; None without a simulator."""
+        return next((unit for unit in ("normalized_score", "episodic_return") if self.result[unit] is not None), None)
+
+    @property
+    def q_term_ran(self) -> bool:
+        args = self.result["args"]
+        return self.result.get("q_term_ran", args["total_timesteps"] > args.get("warm_start_steps", 0))
 
 
 def paper_args(variant: str, task: str, seed: int) -> dict[str, Any]:
     script, changes = grid.VARIANTS[variant]
-    return vars(script.Args(env_id=task, seed=seed, **changes))
+    return settings.as_plain_values(script.Args(env_id=task, seed=seed, recipe="paper", **changes))
 
 
-def classify(result: dict[str, Any]) -> tuple[str, str]:
-    """A run's variant and marks. A run with a name of its own keeps it; one without gets the variant that its flags make."""
-    args, name = result["args"], result["args"]["exp_name"]
-    papers = {
-        variant: paper_args(variant, args["env_id"], args["seed"])
-        for variant, (script, _) in grid.VARIANTS.items()
-        if script.Actor.kind == result["actor"]
-    }
-    if name in {script.Args.exp_name for script in grid.SCRIPTS.values()}:
-        name = next((variant for variant, paper in papers.items() if all(args[key] == paper[key] for key in DEFINING)), name)
-    paper = papers.get(name)
-    as_paper = paper and args["total_timesteps"] == paper["total_timesteps"] and not settings.differences(args, paper)
-    return name, ("" if as_paper else CHANGED) + ("" if result["data"]["official"] else UNOFFICIAL)
+def _variant(actor: str, args: dict[str, Any]) -> tuple[str, int]:
+    """A run with a name of its own keeps it; one without gets the variant that its flags make. Also its changes to that."""
+    name, unnamed = args["exp_name"], args["exp_name"] in {script.Args.exp_name for script in grid.SCRIPTS.values()}
+    if args.get("recipe") != "paper":
+        return (args.get("recipe", name) if unnamed or name in grid.VARIANTS else name), 1
+    for variant, (script, _) in grid.VARIANTS.items():
+        if script.Actor.kind == actor and (unnamed or variant == name):
+            paper = paper_args(variant, args["env_id"], args["seed"])
+            if variant == name or all(args[key] == paper[key] for key in DEFINING):
+                own_flags = args.keys() - paper.keys()  # those that a changed script has added
+                shortened = args["total_timesteps"] != paper["total_timesteps"]
+                return variant, len(settings.differences(args, paper)) + len(own_flags) + shortened
+    return (f"{name} ({actor})" if name in grid.VARIANTS else name), 1
+
+
+def read_run(folder: Path) -> Run | None:
+    """The run in `folder`, or what is wrong with it. None for the toy's folder."""
+    try:
+        if not (folder / "result.json").exists():
+            return Run(folder, "unfinished")
+        result = json.loads((folder / "result.json").read_text(encoding="utf-8"))
+        if "models" in result:
+            return None
+        if result["format_version"] > 2:
+            return Run(folder, f"a later release is needed to read its format, {result['format_version']}")
+        if result.get("simulator_fault"):
+            return Run(folder, f"its simulator failed: {result['simulator_fault']}")
+        return _finished(folder, result)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return Run(folder, f"damaged: {'it lacks ' * isinstance(error, KeyError)}{error}")
+
+
+def _finished(folder: Path, result: dict[str, Any]) -> Run:
+    script = grid.SCRIPTS.get(result["actor"])  # None for another library's method
+    args = result["args"] = settings.completed(result["args"]) if script else result["args"]
+    curve = pd.read_csv(folder / "progress.csv", index_col="step", dtype=float).loc[: args["total_timesteps"]]
+    if curve.empty or curve.index[-1] != args["total_timesteps"]:
+        raise ValueError("progress.csv ends before the run did")
+    run = Run(folder, "", result, curve, args["env_id"], result["data"]["transitions_sha256"])
+    if run.unit and not np.isfinite(curve[[run.unit, "episodic_return"]].to_numpy()[-LAST:]).all():
+        raise ValueError("one of its last scores in progress.csv is not a number")
+    if missing := {"device"} - result.keys() | {"path", "rows", "origin", "episodic_return"} - result["data"].keys():
+        raise KeyError(min(missing))
+
+    run.variant, run.changes = _variant(result["actor"], args)
+    run.script = FIRST_RELEASE if result["format_version"] == 1 else (result["script_sha256"] or "unknown")[:8]
+    other_script = bool(script) and run.script not in (FIRST_RELEASE, (_present_hash(script) or "")[:8])
+    run.marks = CHANGED * bool(run.changes) + UNOFFICIAL * (not result["data"]["official"]) + OTHER_SCRIPT * other_script
+    run.setting = {"name": run.variant, "actor": result["actor"], "script": run.script if other_script else "present"}
+    run.setting |= {name: args[name] for name in args if bears_on_result(name)}
+    del run.setting["env_id"], run.setting["seed"]
+    return run
+
+
+def _cell(run: Run) -> tuple[str, str, str]:
+    return run.task, run.data, json.dumps(run.setting, sort_keys=True)
+
+
+def _walk(root: Path) -> Iterator[Run | None]:
+    """Look into each folder once, however many links lead to it."""
+    seen = set(map(str, root.resolve().parents))  # a link to one of these would bring in every run beside the root
+    errors: list[OSError] = []
+    for folder, folders, files in os.walk(root, followlinks=True, onerror=errors.append):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        if {"result.json", "progress.csv", "checkpoint.pt"} & set(files):
+            yield read_run(Path(folder))
+        else:
+            yield from (Run(path, "a link that leads nowhere") for name in files if not (path := Path(folder, name)).exists())
+    yield from (Run(Path(error.filename), str(error.strerror)) for error in errors)
 
 
 def read_runs(root: Path) -> list[Run]:
-    """Every finished run under `root` that has a score."""
-    runs: dict[tuple, Run] = {}
-    for path in sorted(root.rglob("result.json")):
-        try:
-            result = json.loads(path.read_text(encoding="utf-8"))
-            if result.get("episodic_return") is None:  # the toy, or data without a simulator
-                continue
-            curve = pd.read_csv(path.with_name("progress.csv"), index_col="step")[["episodic_return", "normalized_score"]]
-            curve = curve.astype(float).loc[: result["args"]["total_timesteps"]]
-            if curve.empty or curve.index[-1] != result["args"]["total_timesteps"]:
-                raise ValueError("progress.csv ends before the run did")
-            variant, marks = classify(result)
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"cannot read the run in {path.parent}: {error}") from error
-        key = variant, result["args"]["env_id"], result["args"]["seed"]
-        if key in runs:
-            raise UserError(f"{runs[key].folder} and {path.parent} are both {variant} on {key[1]} with seed {key[2]}; keep one")
-        runs[key] = Run(path.parent, variant, key[1], result, curve, marks)
-    return list(runs.values())
+    """Every run under `root`. Those that cannot count say why in `problem`."""
+    runs = list(filter(None, _walk(root)))
+    first: dict[tuple, Run] = {}
+    for run in runs:
+        if not run.problem and first.setdefault(key := (_cell(run), run.result["args"]["seed"]), run) is not run:
+            run.problem = f"the same settings, data and seed as {first[key].folder}, which is counted"
+    return runs
 
 
-def by_cell(runs: list[Run], variants: list[str]) -> dict[tuple[str, str], list[Run]]:
-    """The runs of each (task, variant), with the paper's tasks first and in its order."""
-    cells: dict[tuple[str, str], list[Run]] = {}
+def pooled(runs: list[Run]) -> list[list[Run]]:
+    """The runs that count, in groups that differ in nothing but the seed. The paper's tasks come first, in its order."""
+    cells: dict[tuple, list[Run]] = {}
     for run in sorted(runs, key=lambda run: ([*grid.TASKS, run.task].index(run.task), run.task)):
-        if run.variant in variants:
-            cells.setdefault((run.task, run.variant), []).append(run)
-    return cells
+        if not run.problem:
+            cells.setdefault(_cell(run), []).append(run)
+    return list(cells.values())
+
+
+def last(cell: list[Run], column: str) -> np.ndarray:
+    """(seeds, evaluations): the values that make each run's score."""
+    return np.array([run.curve[column].to_numpy()[-LAST:] for run in cell])
 
 
 def marks_of(runs: list[Run]) -> str:
-    return "".join(mark for mark in (CHANGED, UNOFFICIAL) if any(mark in run.marks for run in runs))
+    return "".join(mark for mark in MARKS if any(mark in run.marks for run in runs))
 
 
-def interquartile_mean(scores_by_task: list[np.ndarray]) -> tuple[float, float, float]:
-    """The mean of the middle half of all runs' scores, and a 95% interval from resampling the seeds within each task."""
-
-    def iqm(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
-        return stats.trim_mean(np.concatenate(tasks, axis=axis), 0.25, axis=axis)
-
-    if min(map(len, scores_by_task)) < 2:
-        return float(iqm(*scores_by_task)), np.nan, np.nan
-    resampled = stats.bootstrap(scores_by_task, iqm, n_resamples=2000, method="percentile", rng=np.random.default_rng(0))
-    return float(iqm(*scores_by_task)), *map(float, resampled.confidence_interval)  # type: ignore[return-value]
-
-
-def table(runs: list[Run], variants: list[str], raw: bool = False) -> pd.DataFrame:
-    """A row for each cell; then each variant's `average`, `rank` and `iqm`, over the tasks that all the variants have."""
-    paper = pd.read_csv(Path(__file__).with_name("paper_scores.csv"), index_col=["task", "variant"])
-    cells, rows = by_cell(runs, variants), {}
-    for key, cell in cells.items():
-        unit = "normalized_score" if not raw and all(run.has_score for run in cell) else "episodic_return"
-        values = np.concatenate([run.curve[unit].to_numpy()[-LAST:] for run in cell])
-        rows[key] = {"unit": unit, "mean": values.mean(), "std": values.std(), "n": len(cell), "marks": marks_of(cell)}
-        if unit == "normalized_score" and key in paper.index:
-            rows[key] |= {"paper_mean": paper["mean"][key], "paper_std": paper["std"][key]}
-
-    present = [variant for variant in variants if any(variant == name for _, name in cells)]
-    scored = {key for key, row in rows.items() if row["unit"] == "normalized_score"}
-    shared = [task for task in dict.fromkeys(task for task, _ in cells) if all((task, name) in scored for name in present)]
-    if shared:
-        means = np.array([[rows[task, variant]["mean"] for task in shared] for variant in present])
-        for variant, mean, rank in zip(present, means.mean(axis=1), stats.rankdata(-means, axis=0).mean(axis=1), strict=True):
-            common = {"n": len(shared), "marks": marks_of([run for task in shared for run in cells[task, variant]])}
-            keys = [("average", variant)] if shared == grid.TASKS else [(task, variant) for task in shared]
-            published = paper["mean"].reindex(keys).mean(skipna=False)
-            finals = [
-                np.array([run.curve["normalized_score"].iloc[-LAST:].mean() for run in cells[task, variant]]) for task in shared
-            ]
-            iqm = dict(zip(("mean", "low", "high"), interquartile_mean(finals), strict=True))
-            rows["average", variant] = common | {"unit": "normalized_score", "mean": mean, "paper_mean": published}
-            rows["rank", variant] = common | {"unit": "rank", "mean": rank}
-            rows["iqm", variant] = common | {"unit": "normalized_score", **iqm}
-    columns = ["task", "variant", "unit", "mean", "std", "low", "high", "n", "marks", "paper_mean", "paper_std"]
-    return pd.DataFrame([{"task": task, "variant": variant, **row} for (task, variant), row in rows.items()], columns=columns)
+def smoothed(run: Run, column: str) -> pd.Series:
+    """What the score would have been had the run ended at each evaluation."""
+    return run.curve[column].rolling(LAST, min_periods=1).mean()

@@ -20,8 +20,6 @@ from d4rl_tasks.envs.maze import MazeEnv
 from d4rl_tasks.envs.physics import restore_contacts
 from d4rl_tasks.errors import UserError
 
-DoorReward = corrected
-
 
 class ClipToUnit(gym.ActionWrapper):
     """D4RL clips actions before anything else, so the control cost is that of the clipped action."""

@@ -7,7 +7,7 @@ from numpy.linalg import norm
 
 from benchmark.rebuild_dataset import load_policy
 from d4rl_tasks import make_env
-from d4rl_tasks.data import generate
+from d4rl_tasks.data import generate, minari_source
 from d4rl_tasks.envs.simulators import corrected, register_robotics
 
 register_robotics()
@@ -26,11 +26,11 @@ def relocate_reward(observation, data):
     return lifted * (1 - (palm_to_target + to_go) / 2) + 10 * (to_go < 0.1) + 20 * (to_go < 0.05) - 0.1 * palm_to_ball
 
 
-def from_spec(family):
-    return corrected(gym.make(gym.spec(f"AdroitHand{family.title()}-v1")))
+def from_minari(family):
+    return minari_source.make_env(gym.spec(f"AdroitHand{family.title()}-v1").to_json())
 
 
-@pytest.mark.parametrize("build", [lambda family: make_env(f"{family}-human-v1"), from_spec], ids=["d4rl", "spec"])
+@pytest.mark.parametrize("build", [lambda family: make_env(f"{family}-human-v1"), from_minari], ids=["d4rl", "minari"])
 @pytest.mark.parametrize(("family", "formula", "bonus"), [("hammer", hammer_reward, 90), ("relocate", relocate_reward, 29)])
 def test_rewards_on_the_way_and_at_the_goal(build, family, formula, bonus):
     env, rng = build(family), np.random.default_rng(0)

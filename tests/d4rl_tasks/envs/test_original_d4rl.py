@@ -14,29 +14,36 @@ from d4rl_tasks.envs.original_d4rl import OldGymEnv
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("d4rl"), reason="needs the original d4rl package")
 
 
-def assert_equal_to_qlearning_dataset(env_id, arrays, path):
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("D4RL_DATASET_DIR", str(tmp_path))
+    return tmp_path
+
+
+def assert_equal_to_qlearning_dataset(env_id, arrays, cache):
+    """For a file in D4RL's cache: a user's own file keeps a last row that is terminal."""
+    path = cache / CATALOG[env_id].file_name
     generate.save(path, arrays)
     old = OldGymEnv(env_id)
     theirs = old.qlearning_dataset(old.env, old.env.get_dataset(str(path)))
-    for key, ours in load_task(env_id, path).transitions._asdict().items():
+    for key, ours in load_task(env_id).transitions._asdict().items():
         np.testing.assert_array_equal(ours, theirs[key], key)
 
 
 @pytest.mark.parametrize("has_timeouts", [True, False])
-def test_random_logs(has_timeouts, tmp_path):
+def test_random_logs(has_timeouts, cache):
     arrays = random_arrays(4, 2, rows=20_000)
     if not has_timeouts:
         del arrays["timeouts"]
-    assert_equal_to_qlearning_dataset("maze2d-umaze-v1", arrays, tmp_path / "data.hdf5")
+    assert_equal_to_qlearning_dataset("maze2d-umaze-v1", arrays, cache)
 
 
-def test_real_logs(real_data, tmp_path):
+def test_real_logs(real_data, cache):
     files = {path.name.split(".")[0].replace("umaze-v0", "umaze-v2"): path for path in (real_data / "d4rl").glob("*.hdf5")}
     files["maze2d-umaze-v1"] = real_data / "other" / "maze2d-umaze-no-timeouts.hdf5"
     for env_id, path in files.items():
         arrays = OldGymEnv(env_id).env.get_dataset(str(path))
-        arrays.pop("next_observations", None)  # as with an official file
-        assert_equal_to_qlearning_dataset(env_id, arrays, tmp_path / "data.hdf5")
+        assert_equal_to_qlearning_dataset(env_id, arrays, cache)
 
 
 @pytest.mark.parametrize("env_id", [entry.id for entry in CATALOG.values() if entry.url and not is_adroit(entry.id)])

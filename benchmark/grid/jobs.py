@@ -12,11 +12,16 @@ from typing import Any
 
 from benchmark.grid import variants as grid
 from d4rl_tasks import UserError
+from d4rl_tasks.data import sources
 from d4rl_tasks.files import folder_name, sha256
 from sajrip_utils import flags, settings
 
 OWN_FLAGS = {"--env-id": "TASKS", "--seed": "SEEDS", "--run-dir": "RUNS_DIR", "--exp-name": "VARIANTS"}
-_sha256 = functools.cache(sha256)
+
+
+@functools.cache
+def _sha256(path: Path) -> str:
+    return sha256(sources.from_path(path).path)  # of a Minari folder, its data file
 
 
 def flags_for(values: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -144,6 +145,18 @@ def test_a_grid_without_a_simulator_succeeds(grid, tmp_path):
     assert grid("none", *SHORT, "--dataset-path", tmp_path / "log.npz") == 0
     agreement = result(tmp_path / "runs/joint/none/seed0")["verdict"]["critic_agreement"]
     assert f"| {agreement:.3g} ± 0 |" in (tmp_path / "report/report.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_run_on_a_minari_folder_counts_as_finished(grid, tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = minari.DataCollector(gym.make("Pendulum-v1"))
+    env.reset(seed=0)
+    for torque in np.linspace(-2, 2, 200, dtype=np.float32):
+        env.step(torque[None])
+    env.create_dataset("swing-v0")
+    assert grid("none", *SHORT, "--dataset-path", tmp_path / "swing-v0") == 0
 
 
 def test_a_run_of_the_first_release_counts_or_resumes_but_lends_no_flags(grid, tmp_path, capsys):

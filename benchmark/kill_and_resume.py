@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 import torch
@@ -23,17 +24,17 @@ FLAGS += " --eval-frequency 10 --eval-episodes 1"
 SCRIPT = Path(__file__).parents[1] / "sajrip_continuous.py"
 
 
-def command(run_dir: Path, updates: int, workers: int = 0) -> list[str]:
+def command(run_dir: Path, recipe: str, updates: int, workers: int = 0) -> list[str]:
     changing = ["--run-dir", str(run_dir), "--total-timesteps", str(updates), "--eval-workers", str(workers)]
-    return [sys.executable, str(SCRIPT), *FLAGS.split(), *changing]
+    return [sys.executable, str(SCRIPT), *FLAGS.split(), "--recipe", recipe, *changing]
 
 
-def main(kills: int = 30, seed: int = 0) -> None:
+def main(kills: int = 30, seed: int = 0, recipe: Literal["paper", "tuned"] = "paper") -> None:
     rng, in_a_write, step = random.Random(seed), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         killed, alone = Path(scratch, "killed"), Path(scratch, "alone")
         for kill in range(kills):
-            with subprocess.Popen(command(killed, 10**6, workers=kill % 2), stderr=subprocess.PIPE, text=True) as process:
+            with subprocess.Popen(command(killed, recipe, 10**6, workers=kill % 2), stderr=subprocess.PIPE, text=True) as process:
                 assert process.stderr and any(line.startswith(("training on", "resuming on")) for line in process.stderr)
                 try:
                     sys.exit(f"the script ended by itself: {process.communicate(timeout=rng.uniform(0, 1.5))[1]}")
@@ -44,7 +45,7 @@ def main(kills: int = 30, seed: int = 0) -> None:
             step = saved["step"]
             in_a_write += (killed / ".partial-checkpoint.pt").exists()
         for folder in (killed, alone):
-            subprocess.run(command(folder, step + 20), check=True, capture_output=True)
+            subprocess.run(command(folder, recipe, step + 20), check=True, capture_output=True)
 
         first, second = checkpoints.read(killed), checkpoints.read(alone)
         for part in ("networks", "optimizers", "rng"):

@@ -122,9 +122,7 @@ def write(finished: list[tuple[str, Job]], scales: dict[str, comparison.Scale], 
             notes.append(f"Left out {run.folder}: {run.problem or 'made by another script than the seeds before it'}.")
             continue
         cells.setdefault(task, {}).setdefault(done.args.exp_name, []).append(run)
-        if "cpu_seconds" not in run.curve:
-            run.curve["cpu_seconds"] = run.result["cpu_seconds"] * run.curve.index / run.curve.index[-1]
-            notes.append(f"The runs of {run.variant} logged only their whole CPU time, which is spread evenly over the updates.")
+        run.curve["cpu_seconds"] = run.result["cpu_seconds"] * run.curve.index / run.curve.index[-1]  # updates cost about alike
         if scores.OTHER_SCRIPT in run.marks:
             notes.append(f"{run.variant} on {task} was not trained by this checkout's script.")
         if run.result["args"].get("episodes_every") != getattr(done.args, "episodes_every", None):

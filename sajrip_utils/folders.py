@@ -1,8 +1,11 @@
 """Claiming a run folder: naming a new one, locking it, and refusing to mix two runs in it."""
 
+import dataclasses
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -47,14 +50,26 @@ def check_actor(folder: Path, saved: Checkpoint, kind: str) -> None:
 
 def check_same_run(folder: Path, saved: Checkpoint, args: Args, task: Task) -> None:
     changed, before = settings.differences(saved["args"], settings.as_plain_values(args)), saved["data"]
-    if before["transitions_sha256"] != task.data["transitions_sha256"]:
-        if not changed and before["sha256"] == task.data["sha256"]:
-            raise UserError(
-                f"{folder} cannot be resumed: this release reads other transitions from {task.data['path']} than the one that "
-                "began the run did (see CHANGELOG.md). It can still be evaluated and reported; train again in another --run-dir."
-            )
+    if before["transitions_sha256"] != task.data["transitions_sha256"] and before["sha256"] != task.data["sha256"]:
         changed.append(f"other data ({before['rows']:,} transitions from {before['path']})")
     if changed:
         raise UserError(f"{folder} holds a run made with {', '.join(changed)}. Match it, or choose another --run-dir.")
     if saved["step"] > args.total_timesteps:
         raise UserError(f"{folder} is at update {saved['step']}, past --total-timesteps {args.total_timesteps}")
+
+
+def data_record(folder: Path, saved: Checkpoint, task: Task) -> dict[str, Any]:
+    """result.json's "data" for a resumed run. An earlier release may have read other transitions from the same file."""
+    before = saved["data"]
+    if before["transitions_sha256"] == task.data["transitions_sha256"]:
+        return before | task.data
+    change = (
+        f"this release reads {task.data['rows']:,} transitions from {task.data['path']}, and not the run's {before['rows']:,}"
+    )
+    if saved["spaces"] != dataclasses.asdict(task.spaces):
+        raise UserError(
+            f"{folder} cannot be resumed: {change}, with other action bounds (see CHANGELOG.md). "
+            "It can still be evaluated and reported; train again in another --run-dir."
+        )
+    print(f"{change} (see CHANGELOG.md); any further updates use them", file=sys.stderr)
+    return task.data | {"read_differently_until": saved["step"]}

@@ -71,7 +71,7 @@ def write(
         "actor": saved["actor"],
         "script_sha256": settings.combined(saved["scripts"]),
         "args": args,
-        "data": task.data,
+        "data": saved["data"],
         "versions": {"python": platform.python_version()} | {package: version(package) for package in PACKAGES},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu_seconds": saved["cpu_seconds"],

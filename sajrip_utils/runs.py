@@ -68,7 +68,7 @@ class Run:
         self.saved |= {
             "args": settings.as_plain_values(args) | {"run_dir": str(self.dir)},
             "actor": kind,
-            "data": task.data,
+            "data": folders.data_record(self.dir, begun, task) if begun else task.data,
             "spaces": dataclasses.asdict(task.spaces),
             "reference": task.reference,
             "simulator": dataclasses.asdict(task.simulator) if task.simulator else None,

@@ -33,9 +33,8 @@ def compile_with_old_masses(spec: Any) -> tuple[Any, Any]:
         getattr(model, field)[:] = getattr(cylinders, field)
     if total_mass > 0:
         mujoco.mj_setTotalmass(model, total_mass)
-    data = mujoco.MjData(model)
-    mujoco.mj_setConst(model, data)
-    return model, data
+    mujoco.mj_setConst(model, mujoco.MjData(model))  # it leaves its data in another pose than the first
+    return model, mujoco.MjData(model)
 
 
 def restore_contacts(model: Any) -> None:

@@ -25,7 +25,7 @@ from d4rl_tasks import UserError
 from sajrip_continuous import Agent, Args, make_policy
 from sajrip_utils import checkpoints, evaluation, flags, recipes, saved_runs
 
-SCORE_IN_0_1_0 = 0  # what that release's --eval-only --eval-episodes 1 prints for the stored run
+SCORE_IN_0_1_0 = -1495.3  # what that release's --eval-only --eval-episodes 1 prints for the stored run
 
 
 def events(folder):
@@ -339,10 +339,13 @@ def test_flags_that_need_too_much_memory_get_one_error_and_bind_nobody(train, mo
     assert_same_training(train(), train("whole"))
 
 
-def test_a_file_that_is_now_read_differently_is_named_as_the_cause(train, tmp_path):
+def test_a_file_that_is_now_read_differently_is_recorded_or_named_as_the_cause(train, tmp_path):
     folder = train(dataset_path=own_data(tmp_path / "data.npz"))
     saved = checkpoints.read(folder)
-    checkpoints.write(folder, saved | {"data": saved["data"] | {"transitions_sha256": "as read by an earlier release"}})
-    with pytest.raises(UserError, match="this release reads other transitions"):
+    saved["data"]["transitions_sha256"] = "as read by an earlier release"
+    checkpoints.write(folder, saved | {"spaces": saved["spaces"] | {"action_low": [-9999.0]}})
+    with pytest.raises(UserError, match="cannot be resumed: this release reads"):
         train(total_timesteps=16)
     assert saved_runs.evaluate_saved(Args(run_dir=folder), make_policy) < 0
+    checkpoints.write(folder, saved)
+    assert [result(train(total_timesteps=total))["data"]["read_differently_until"] for total in (16, 20)] == [12, 12]

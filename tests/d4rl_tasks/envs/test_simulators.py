@@ -80,6 +80,15 @@ def test_capsules_weigh_what_they_did(name):
     np.testing.assert_allclose(np.sort(model.body_inertia), np.sort(golden["body_inertia"]), atol=1e-9)
 
 
+@pytest.mark.parametrize("name", ["hopper", "walker2d", "halfcheetah"])
+def test_episodes_start_where_the_originals_did(name):
+    original = np.load(Path(__file__).with_name("golden") / f"{name}.npz")["init_obs"]
+    env = make_env(f"{name}-medium-v0")
+    starts = np.array([env.reset(seed=seed)[0] for seed in range(20)])
+    pose = slice(env.unwrapped.model.nq - 1)  # its noise is uniform, 0.1 at most
+    np.testing.assert_allclose(starts[:, pose].mean(axis=0), original[:, pose].mean(axis=0), atol=0.12)
+
+
 def test_catalog_has_every_id():
     assert len(GOLDEN) == 11
     assert sum(entry.url is not None for entry in CATALOG.values()) == 63

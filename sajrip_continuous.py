@@ -211,7 +211,7 @@ class DeterministicPolicy(Policy):
 
     def choose(self, s: Tensor) -> Tensor:
         a = self.actor(s, self.z.expand(s.shape[0], -1, -1))
-        distances = (a[:, None] - a[:, :, None]).norm(dim=-1)  # (n, 10, 10)
+        distances = (a[:, None] - a[:, :, None]).norm(dim=3)  # (n, 10, 10)
         radius = distances.topk(4, largest=False).values[..., 3:]  # around each action, to its third neighbour
         cluster = at_highest((distances <= 2 * radius).float(), -radius)[..., None]  # (n, 10, 1); another mode lies outside
         return torch.where(self.trusts_critics, at_highest(a, self.qf1(s, a)), (a * cluster).sum(dim=1) / cluster.sum(dim=1))

@@ -4,6 +4,13 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${PYTHON:-python}
 
-"$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: PyTorch finds no CUDA device")'
+"$python" - <<'PYTHON'
+from d4rl_tasks import UserError, plain_errors
+from sajrip_utils import devices
+
+with plain_errors():
+    if devices.choose(cuda=True).type != "cuda":
+        raise UserError("PyTorch finds no CUDA device")
+PYTHON
 "$python" -m pytest tests/scripts/test_cuda.py
 "$python" -m benchmark.update_speed "$@"

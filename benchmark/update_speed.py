@@ -7,21 +7,20 @@ machine's speed falls on all. The updates are those after the warm start.
 """
 
 import functools
-import importlib.util
 import itertools
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import psutil
 import torch
 
 from benchmark.baselines.eager import Eager
@@ -30,13 +29,17 @@ from d4rl_tasks import plain_errors
 from sajrip_continuous import Agent, Args, speed_up
 from sajrip_utils import devices, flags
 
-VARIANTS: dict[str, dict[str, Any]] = {"full": {}, "basic": {"num_smooth_states": 0, "sigma_joint": 0.0}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "basic": {"num_smooth_states": 0, "sigma_joint": 0.0},
+    "tuned": {"recipe": "tuned", "total_timesteps": 16_000},  # its longest default run
+}
 OURS: dict[str, dict[str, Any]] = {
     "ours": {},
     "ours-no-compile": {"compile": False},
     "ours-float32": {"bfloat16_offsets": False},
     "ours-mirrored": {"mirrored_noise": True, "num_smooth_states": 16},
-    "ours-cuda-graphs": {"cuda_graphs": True},
+    "ours-no-cuda-graphs": {"cuda_graphs": False},
 }
 
 
@@ -44,8 +47,8 @@ OURS: dict[str, dict[str, Any]] = {
 class Options:
     tasks: tuple[Literal["hopper", "halfcheetah", "pen", "maze2d"], ...] = ("hopper", "halfcheetah", "pen", "maze2d")
     """whose dimensions to use"""
-    variants: tuple[Literal["full", "basic"], ...] = ("full", "basic")
-    """the paper's defaults, or no state smoothing"""
+    variants: tuple[Literal["full", "basic", "tuned"], ...] = ("full", "basic", "tuned")
+    """the paper's defaults, no state smoothing, or the tuned recipe, which has no baselines"""
     extras: tuple[Literal["no-compile", "float32", "mirrored"], ...] = ()
     """more settings of the script to time on the full variant"""
     repeats: flags.Size = 5
@@ -69,7 +72,31 @@ class Case(NamedTuple):
 
     @property
     def updates_per_call(self) -> int:
-        return 500 if self.device.type == "cuda" else {"full": 4, "basic": 20}[self.variant]
+        return 500 if self.device.type == "cuda" else 4 if self.variant == "full" else 20
+
+
+def start_jax(device: torch.device) -> bool:
+    """Whether JAX can run on `device`. It is allowed no other, or a build without CUDA would be timed on the CPU."""
+    os.environ["JAX_PLATFORMS"] = device.type
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other versions share the GPU
+    try:
+        from benchmark.baselines.jax_version import jax
+
+        return bool(jax.devices(device.type))
+    except (ImportError, RuntimeError, AssertionError):
+        return False
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def peak_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @functools.cache
@@ -77,8 +104,7 @@ def trainer(case: Case) -> Callable[[], None]:
     args = Args(**VARIANTS[case.variant] | OURS.get(case.version, {}))
     task = random_task(*SIZES[case.task], rows=case.rows)
     if case.version == "jax":
-        os.environ["JAX_PLATFORMS"] = case.device.type  # so that it fails rather than fall back to the CPU
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other versions share the GPU
+        start_jax(case.device)
         from benchmark.baselines.jax_version import Jax
 
         return Jax(args, task).trainer(case.updates_per_call)
@@ -93,20 +119,20 @@ def trainer(case: Case) -> Callable[[], None]:
     return train
 
 
-@devices.torch_settings()
 def block(case: Case, seconds: float) -> tuple[float, float, float]:
     """Train for at least `seconds`. Returns the updates per second, the time taken, and the process's peak memory in MB."""
-    start, calls, elapsed = time.perf_counter(), 0, 0.0
-    while not calls or elapsed < seconds:
-        trainer(case)()
-        calls, elapsed = calls + 1, time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return calls * case.updates_per_call / elapsed, elapsed, peak / 1e6
+    on_gpu = case.device.type == "cuda"  # there eager needs the settings too, to keep TF32 off; on the CPU they are tuning
+    with devices.use(on_gpu) if case.version in OURS or (on_gpu and case.version == "eager") else nullcontext():
+        start, calls, elapsed = time.perf_counter(), 0, 0.0
+        while not calls or elapsed < seconds:
+            trainer(case)()
+            calls, elapsed = calls + 1, time.perf_counter() - start
+    return calls * case.updates_per_call / elapsed, elapsed, peak_bytes() / 1e6
 
 
 def compare(cases: list[Case], options: Options) -> None:
     with ExitStack() as stack:
-        processes = {case: stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for case in cases}
+        processes = {case: stack.enter_context(new_process()) for case in cases}
         first = {case: process.submit(block, case, 0).result() for case, process in processes.items()}
         rounds = [
             {case: process.submit(block, case, options.seconds).result() for case, process in processes.items()}
@@ -136,19 +162,21 @@ def profile(case: Case) -> None:
 
 def main() -> None:
     options = flags.parse(Options, __doc__)
-    device = torch.device("cuda" if options.cuda and torch.cuda.is_available() else "cpu")
+    device = devices.choose(options.cuda)
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__} on {hardware}\n")
     if options.profile:
         for variant, task in itertools.product(options.variants, options.tasks):
             profile(Case("ours", task, variant, options.rows, device))
         return
-    baselines = ["eager", "jax"] if importlib.util.find_spec("optax") else ["eager"]
-    if "jax" not in baselines:
-        print("JAX is left out: pip install jax optax (on a GPU, 'jax[cuda12]')\n")
+    with new_process() as process:
+        baselines = ["eager", "jax"] if process.submit(start_jax, device).result() else ["eager"]
+    if "jax" not in baselines:  # JAX and PyTorch share NVIDIA's libraries, so they need the same major version of CUDA
+        package = f"'jax[cuda{str(torch.version.cuda).split('.')[0]}]'" if device.type == "cuda" else "jax"
+        print(f"JAX is left out, as it cannot run on {device}: pip install {package} optax\n")
     print("| task | variant | version | updates/s, median (range) | x eager | x JAX | start, s | peak MB |\n" + "|---" * 8 + "|")
     for variant, task in itertools.product(options.variants, options.tasks):
-        versions = [*baselines, "ours", *(["ours-cuda-graphs"] if device.type == "cuda" else [])]
+        versions = [*baselines * (variant != "tuned"), "ours", *["ours-no-cuda-graphs"] * (device.type == "cuda")]
         versions += [f"ours-{extra}" for extra in options.extras if variant == "full"]
         compare([Case(version, task, variant, options.rows, device) for version in versions], options)
 

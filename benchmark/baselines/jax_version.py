@@ -29,9 +29,10 @@ def network(key: jax.Array, inputs: int, outputs: int) -> Layers:
 
 def apply(layers: Layers, *inputs: jax.Array) -> jax.Array:
     x = jnp.concatenate(inputs, -1)
-    for weight, bias in layers[:-1]:
-        x = jax.nn.leaky_relu(x @ weight + bias)
-    return x @ layers[-1][0] + layers[-1][1]
+    with jax.default_matmul_precision("highest"):  # on a GPU the default is TF32, which would erase the smoothing
+        for weight, bias in layers[:-1]:
+            x = jax.nn.leaky_relu(x @ weight + bias)
+        return x @ layers[-1][0] + layers[-1][1]
 
 
 class Jax:

@@ -139,6 +139,18 @@ def test_a_failure_to_compile_costs_one_line_unless_it_was_asked_for(stage, monk
         speed.compiled(functions, asked=True)["square"](x)
 
 
+def test_the_jax_baseline_asks_for_float32_in_every_product():
+    pytest.importorskip("optax")
+    from benchmark.baselines.jax_version import Jax, jax
+
+    baseline = Jax(sajrip_continuous.Args(batch_size=4, num_smooth_states=1), TASK)
+    trace = jax.make_jaxpr(
+        lambda: baseline.update(baseline.initial_state(), baseline.data, baseline.draw(jax.random.key(0)), True)
+    )
+    precisions = [step.params["precision"] for step in trace().eqns if step.primitive.name == "dot_general"]
+    assert len(precisions) > 50 and set(precisions) == {(jax.lax.Precision.HIGHEST,) * 2}
+
+
 def test_the_jax_baseline_does_the_same_work():
     pytest.importorskip("optax")
     from benchmark.baselines.jax_version import Jax

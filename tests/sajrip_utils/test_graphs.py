@@ -16,6 +16,7 @@ import sajrip_gaussian_ablation
 from benchmark.baselines.synthetic import random_task
 from d4rl_tasks import UserError
 from sajrip_utils import agent_state, export, flags, graphs
+from sajrip_utils.watch import Watch
 
 TASK = random_task(11, 3, rows=200)
 SMALL = {"hidden_sizes": (8, 6), "batch_size": 8, "compile": False}
@@ -135,6 +136,17 @@ def test_the_check_finds_what_the_watch_cannot_see(gpu, capsys):
     hidden = itertools.count()
     replayed, lines = compare(gpu, capsys, inside=lambda _: 2 if UPDATES + 2 <= next(hidden) < UPDATES + 5 else 1)
     assert not replayed and lines == ["going on without CUDA graphs: replayed updates differ from plain ones"]
+
+
+def test_the_contents_of_a_tensor_are_watched_only_on_the_host():
+    agent = sajrip_continuous.Agent(sajrip_continuous.Args(**SMALL), TASK, torch.device("meta"))
+    agent.temperature = torch.tensor(1.0)
+    watch = Watch(agent)
+    agent.agreement.add_(1)
+    agent.alpha *= 1.0  # another object, and the same number
+    assert watch.changed() is None
+    agent.temperature.mul_(0.5)
+    assert (watch.changed(), watch.changed()) == ("Agent.temperature", None)
 
 
 def test_graphs_are_the_default_for_long_runs_on_a_gpu():

@@ -38,15 +38,16 @@ def check(script, recipe, folder, device):
         )
         return checkpoints.read(folder / name)
 
+    last = 101 if recipe == "tuned" else 10  # the tuned recipe weighs its critics at update 100
     with mock.patch.object(export, "export_policy"):
         train("moved", 3, cuda=True)
         there, here = train("moved", 6, cuda=True), train("cpu", 6, cuda=False)
         for part in ("networks", "optimizers"):
             torch.testing.assert_close(there[part], here[part])
         assert there["rows"][0][RETURN] == pytest.approx(here["rows"][0][RETURN], rel=1e-3)
-        train("moved", 98, cuda=False)
-    saved = train("moved", 101, cuda=True)  # the tuned recipe weighs its critics at update 100
-    assert saved["optimizers"]["q_optimizer"][0]["step"] == 101 and bool(saved["others"]["agreement"]) == (recipe == "tuned")
+        train("moved", last - 2, cuda=False)
+    saved = train("moved", last, cuda=True)
+    assert saved["optimizers"]["q_optimizer"][0]["step"] == last and bool(saved["others"]["agreement"]) == (recipe == "tuned")
 
     observations, actions = torch.randn(5, 3), []
     for place in (CPU, device):

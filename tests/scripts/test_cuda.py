@@ -1,8 +1,13 @@
 """Tests that need a GPU. `bash benchmark/gpu_check.sh` runs them and the speed benchmark."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
-from helpers import assert_same_training, progress
+from helpers import ROOT, assert_same_training, progress
+from torch.export.passes import move_to_device_pass
 
 import sajrip_continuous
 import sajrip_gaussian_ablation
@@ -10,17 +15,24 @@ from benchmark import target_error
 from benchmark.baselines.eager import Eager
 from benchmark.baselines.synthetic import random_task
 from d4rl_tasks import load_task
-from sajrip_utils import checkpoints
+from sajrip_utils import checkpoints, devices
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = torch.device("cuda")
 TASK = random_task(11, 3, rows=5000)
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_run():
+    with devices.use(cuda=True):
+        yield
+
+
 def build(script=sajrip_continuous, **changes):
     torch.compiler.reset()
     torch.manual_seed(0)
-    agent = script.Agent(script.Args(**{"batch_size": 64, "num_smooth_states": 10, "compile": False} | changes), TASK, CUDA)
+    flags = {"batch_size": 64, "num_smooth_states": 10, "compile": False, "cuda_graphs": False}
+    agent = script.Agent(script.Args(**flags | changes), TASK, CUDA)
     return agent, script.speed_up(agent)
 
 
@@ -40,12 +52,50 @@ def test_updates_equal_the_oracles():
 
 @pytest.mark.parametrize("script", [sajrip_continuous, sajrip_gaussian_ablation])
 @pytest.mark.parametrize("compile", [False, True])
-def test_replays_equal_eager_updates(script, compile):
-    plain, update = build(script, compile=compile)
+@pytest.mark.parametrize("recipe", ["paper", "tuned"])
+def test_replays_equal_eager_updates(script, compile, recipe, capsys):
+    plain, update = build(script, compile=compile, recipe=recipe)
     expected = run(update)
-    graphed, update = build(script, compile=compile, cuda_graphs=True)
+    graphed, update = build(script, compile=compile, recipe=recipe, cuda_graphs=True)
     torch.testing.assert_close(run(update), expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(graphed.target_parameters, plain.target_parameters, rtol=1e-4, atol=1e-5)
+    assert "going on without" not in capsys.readouterr().err and update.replays[True, False]
+
+
+def test_training_goes_on_after_a_failed_capture(capsys):
+    expected = run(build()[1])
+    agent, update = build(cuda_graphs=True)
+    lower_q = agent.lower_q
+    agent.lower_q = lambda s, a: lower_q(s, a) + 0 * s.sum().item()
+    assert run(update) == expected and "going on without CUDA graphs" in capsys.readouterr().err
+
+
+def test_a_change_to_a_tensor_on_the_host_takes_effect():
+    agent, update = build(cuda_graphs=True)
+    agent.alpha = torch.tensor(1.0)
+    run(update, 6, 6, policy_frequency=1)
+    agent.alpha.zero_()
+    assert [log["losses/actor_loss"] for log in run(update, 4, 4, policy_frequency=1)] == [0] * 4
+
+
+@pytest.mark.parametrize("variable", ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"])
+def test_the_environment_cannot_switch_tf32_on(variable):
+    program = """
+import torch
+from sajrip_utils import devices
+with devices.use(cuda=True) as device:
+    x, w = torch.randn(26112, 400, device=device), torch.randn(400, 300, device=device)
+    exact = x.double() @ w.double()
+    assert (x @ w - exact).norm() < 1e-5 * exact.norm()
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=os.environ | {variable: "1"}).returncode == 0
+
+
+@pytest.mark.parametrize("recipe", ["paper", "tuned"])
+def test_the_exported_policy_runs_on_the_gpu(recipe, train):
+    policy = move_to_device_pass(torch.export.load(train(cuda=True, recipe=recipe) / "policy.pt2"), "cuda").module()
+    actions = policy(torch.zeros(5, 3, device=CUDA))
+    assert actions.is_cuda and actions.shape == (5, 1) and actions.abs().max() <= 2
 
 
 def test_batches_and_noise_differ_between_replays():

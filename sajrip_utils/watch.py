@@ -49,15 +49,15 @@ class Watch:
 
     def _look(self) -> None:
         classes = type(self.agent).__mro__[:-1]
-        scripts = [sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules]
+        scopes: list[Any] = [*classes, *(sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules)]
         self.found = dict(_reachable("Agent", self.agent, set()))
-        for scope in (*classes, *scripts):
+        for scope in scopes:
             self.found |= {f"{scope.__name__}.{name}": value for name, value in vars(scope).items() if isinstance(value, Number)}
         self.values = {name: self._frozen(value) for name, value in self.found.items()}
         distinct = {id(value): value for value in self.found.values()}.values()
         self.arrays = [value for value in distinct if isinstance(value, Tensor | np.ndarray)]
-        self.views = [vars(scope).values() for scope in (*classes, *scripts)]
-        self.views += [x.values() if isinstance(x, dict) else x for x in distinct if isinstance(x, (dict, *SEQUENCES))]  # type: ignore[misc]
+        self.views = [vars(scope).values() for scope in scopes]
+        self.views += [x.values() if isinstance(x, dict) else x for x in distinct if isinstance(x, (dict, *SEQUENCES))]
         self.last_glance = self._glance()
 
     def _glance(self) -> list[Any]:

@@ -92,6 +92,9 @@ def read_rows(args: Args) -> Rows:
         joined = pd.concat(keys)
         joined["episode"] = cells.ranks(joined["episode"])
         joined["time"] = cells.times(joined["time"].rename(args.time), decimal, given, args.time_format)
+        for label, empty in (args.episode, joined["episode"] < 0), (args.time, joined["time"].isna()):
+            if empty.all():
+                raise UserError(f"column {label!r} has no values")
         values = {name: _stack(name, parts.pop(name)) for name in numeric}
         for name in filter(None, (args.reward, args.terminal, args.timeout)):
             if values[name].shape[1] > 1:

@@ -37,7 +37,7 @@ def sentinels(array: np.ndarray, role: str, exempt: np.ndarray | None = None) ->
         usual = some[:, column][~np.isin(some[:, column].astype(np.float32), CODES) & (np.abs(some[:, column]) < HUGE)]
         low, high = np.quantile(usual, [0.01, 0.99], method="nearest") if len(usual) else np.zeros(2)
         reach = FAR[role] * (high - low) if high > low else HUGE
-        low, high = max(low - reach, -HUGE), min(high + reach, HUGE)
+        low, high = np.clip([low - reach, high + reach], -HUGE, HUGE)
         if low < limits[0, column] and limits[1, column] < high and not np.isin(limits[:, column], CODES).any():
             continue
         values = array[:, column]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 import pyarrow.parquet
 import python_calamine
@@ -84,11 +85,10 @@ def _chosen(table: pd.DataFrame, positions: list[int], wanted: Sequence[str], fi
 def _read_text(path: Path, wanted: Sequence[str], labels: Sequence[str], decimal: str | None) -> Iterator[Chunk]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
-        start = file.read(1 << 18).rstrip(bytes(range(128, 256)))  # not to end within a character
-    # Old code pages are hard to tell apart on a few letters, so take the likeliest in which the columns' names can be read.
-    guess = max(
-        charset_normalizer.from_bytes(start), key=lambda g: sum(n.lower() in str(g).lower() for n in wanted), default=None
-    )
+        start = file.read(1 << 16).rstrip(bytes(range(128, 256)))  # not to end within a character
+    # Tables are not prose, so no encoding is ruled out for its looks: take the likeliest in which the names can be read.
+    guesses = charset_normalizer.from_bytes(start, threshold=np.inf)
+    guess = max(guesses, key=lambda g: sum(name.lower() in str(g).lower() for name in wanted), default=None)
     if guess is None:
         raise UserError("it is not a text table. Parquet and Excel files are told by their suffix")
     text = {"encoding": "utf-8" if guess.encoding == "ascii" else guess.encoding, "errors": "backslashreplace"}

@@ -80,6 +80,7 @@ SAVED = {
     "byte-order mark and CRLF": lambda t: text(t, lineterminator="\r\n").encode("utf-8-sig"),
     "UTF-16 and tabs": lambda t: text(t, sep="\t").encode("utf-16"),
     "Windows-1252": lambda t: text(t).encode("cp1252"),
+    "odd text in UTF-8": lambda t: t.assign(unit="Feë Sädô-Façdälî 堪挂" + t["unit"]),
     "a title": lambda t: 'Export; 5" line, level\n\n' + text(t),
     "empty rows": lambda t: text(t).replace("\n", "\n\n,,,,,,\n", 5),
     "another case": lambda t: t.rename(columns=lambda name: f" {name.upper()} "),
@@ -155,6 +156,7 @@ FAULTS = {
     "row 2 has more cells": lambda t: text(t).replace(".", ","),
     "row 42 holds the columns' totals": lambda t: pd.concat([t, t.iloc[:, 2:6].sum().to_frame().T]),
     "column 'level' has no values": lambda t: t.assign(level=None),
+    "column 'unit' has no values": lambda t: t.assign(unit=None),
     "no rows": lambda t: t[:0],
     "the file is empty": lambda t: "",
 }

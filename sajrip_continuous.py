@@ -105,7 +105,7 @@ class Args:
     energy_weight: flags.Scale = 0.0
     """weight of the energy score in the actor's loss"""
     adaptive_q: bool = False
-    """weigh Q in the actor's loss by how well the critics agree, whatever its size"""
+    """in place of Eq. 7's Q term, move the actor up Q from the logged actions, further the better the critics agree"""
     deterministic: bool = False
     """act with the target networks and fixed noise, so that an observation always gives the same action"""
     reward_shift: flags.Offset = 0.0
@@ -143,9 +143,9 @@ class Args:
 
 # Not the paper's: the defaults of --recipe tuned. None is left to the size of the log.
 TUNED: dict[str, Any] = {"normalize": True, "layer_norm": True, "adaptive_q": True, "deterministic": True}
-TUNED |= {"energy_weight": 1.0, "log_alpha": -3.0, "num_smooth_states": 0, "sigma_joint": 0.1, "hidden_sizes": (256, 256)}
-TUNED |= {"batch_size": 256, "tau": 0.01, "q_lr": 1e-3, "policy_lr": 1e-3, "policy_beta1": 0.9, "policy_frequency": 1}
-TUNED |= {"total_timesteps": None, "warm_start_steps": None, "eval_frequency": None}
+TUNED |= {"energy_weight": 300.0, "log_alpha": 0.0, "policy_beta1": 0.9}
+TUNED |= {"hidden_sizes": (256, 256), "batch_size": 256, "num_smooth_states": 0}
+TUNED |= {"total_timesteps": None, "warm_start_steps": None, "eval_frequency": None, "policy_lr": None}
 
 
 class MLP(nn.Module):
@@ -202,19 +202,23 @@ class Policy(nn.Module):
 
 
 class DeterministicPolicy(Policy):
-    """Not the paper's: fixed noise. Unless the critics agree, it takes the middle of the 10 actions' densest cluster."""
+    """Not the paper's. Of 10 actions from fixed noise: the best if the critics agree, or else the middle of the densest mode."""
 
     def __init__(self, units: Units, args: Args) -> None:
         super().__init__(units, args)
         z = torch.randn(5, self.actor.noise_dim)
         self.z, self.trusts_critics = nn.Buffer(torch.cat([z, -z])), nn.Buffer(torch.tensor(False))
+        self.centred = self.actor.noise_dim >= units.spaces.action_dim  # with less noise, z = 0 gives no typical action
+        self.z[0] *= not self.centred
 
     def choose(self, s: Tensor) -> Tensor:
         a = self.actor(s, self.z.expand(s.shape[0], -1, -1))
         distances = (a[:, None] - a[:, :, None]).norm(dim=3)  # (n, 10, 10)
-        radius = distances.topk(4, largest=False).values[..., 3:]  # around each action, to its third neighbour
-        cluster = at_highest((distances <= 2 * radius).float(), -radius)[..., None]  # (n, 10, 1); another mode lies outside
-        return torch.where(self.trusts_critics, at_highest(a, self.qf1(s, a)), (a * cluster).sum(dim=1) / cluster.sum(dim=1))
+        gap = distances.topk(3, largest=False).values[..., 2:]  # to the second neighbour: large between two modes
+        is_stray = gap > 2 * gap.topk(5, dim=1, largest=False).values[:, 4:]
+        mode = at_highest(torch.where(distances <= 3 * gap, 1.0, 0.0), -gap)[..., None]  # its members, (n, 10, 1)
+        middle = torch.where(mode[:, 0] * self.centred > 0, a[:, 0], (a * mode).sum(dim=1) / mode.sum(dim=1))
+        return torch.where(self.trusts_critics, at_highest(a, self.qf1(s, a).masked_fill(is_stray, -torch.inf)), middle)
 
 
 def make_policy(units: Units, args: Args) -> Policy:
@@ -245,6 +249,7 @@ class Agent:
 
     def __init__(self, args: Args, task: Task, device: torch.device) -> None:
         assert args.log_alpha is not None
+        recipes.fit_to_log(args, task)
         self.args, self.device, self.alpha = args, device, math.exp(args.log_alpha)
         units = Units(task.spaces, args.normalize)
         self.dataset = [x.to(device) for x in units.fit(task.transitions, args.gamma, args.reward_shift)]  # s, a, r, s', done
@@ -258,7 +263,7 @@ class Agent:
         self.actor_target, self.qf1_target, self.qf2_target = copy.deepcopy((self.actor, self.qf1, self.qf2))
         self.online_parameters = parameters(self.actor, self.qf1, self.qf2)
         self.target_parameters = parameters(self.actor_target, self.qf1_target, self.qf2_target)
-        self.agreement = torch.zeros((), device=device)  # not the paper's: see weigh_critics
+        self.agreement, self.logged_spread, self.q_step = (torch.zeros((), device=device) for _ in range(3))  # not the paper's
         if args.deterministic:  # not the paper's: an average over recent updates is steadier
             self.policy.actor, self.policy.qf1 = self.actor_target, self.qf1_target
 
@@ -293,11 +298,10 @@ class Agent:
         if train_actor:
             generator_loss = self.generator_loss(s_fake, a_fake)
             actor_loss = self.alpha * generator_loss
-            if not warm_start:
-                q_term = self.adaptive_q if args.adaptive_q else self.lower_q  # the paper's is lower_q
-                actor_loss = actor_loss - q_term(s, self.actor(s))  # Eq. 7
+            if not warm_start and not args.adaptive_q:
+                actor_loss = actor_loss - self.lower_q(s, self.actor(s))  # Eq. 7
             if args.energy_weight:  # not the paper's
-                actor_loss = actor_loss + args.energy_weight * self.energy_score(s, a)
+                actor_loss = actor_loss + args.energy_weight * self.energy_score(s, a, args.adaptive_q and not warm_start)
             descend(self.actor_optimizer, actor_loss)
             logs |= {"losses/actor_loss": actor_loss, "losses/generator_loss": generator_loss}
 
@@ -351,25 +355,29 @@ class Agent:
         loss = F.binary_cross_entropy_with_logits(real, labels) - F.logsigmoid(-fake).mean()  # the second is -log(1 - D)
         return loss, real.detach().sigmoid().mean(), fake.detach().sigmoid().mean()
 
-    def energy_score(self, s: Tensor, a: Tensor) -> Tensor:
-        """Not the paper's. It is least when the actor has the data's distribution at s, modes and all, and is quick to fit."""
-        a1, a2 = self.actor((s + self.args.sigma_joint * torch.randn_like(s)).expand(2, -1, -1))
+    def energy_score(self, s: Tensor, a: Tensor, improve: bool) -> Tensor:
+        """Not the paper's. It is least when the actor has the distribution of `a` at s, modes and all, and is quick to fit."""
+        a1, a2 = self.actor(s.expand(2, -1, -1))
+        if improve:  # move the logged actions up Q, by at most q_step
+            slope = torch.autograd.grad(len(s) * self.lower_q(s, a1), a1)[0] * (self.actor.action_scale > 0)
+            size = slope.norm(dim=1, keepdim=True)
+            a = a + self.q_step * slope / size.clamp(min=size.mean() + 0.01)
+            a = a.clamp(self.actor.action_bias - self.actor.action_scale, self.actor.action_bias + self.actor.action_scale)
         return ((a1 - a).norm(dim=1) + (a2 - a).norm(dim=1) - (a1 - a2).norm(dim=1)).mean() / 2
 
-    def adaptive_q(self, s: Tensor, a: Tensor) -> Tensor:
-        """Not the paper's. It has the gradient of lower_q, at a size that only the critics' agreement sets."""
-        slope = torch.autograd.grad(self.lower_q(s, a), a)[0]
-        weight = ((1 + self.agreement) / (1 - self.agreement)).clamp(0, 40) / 30
-        return weight * (slope * a).sum() / (slope.norm(dim=1).sum() + 1e-3)
-
-    def weigh_critics(self) -> None:
+    @leaves_training_alone
+    def weigh_critics(self, warm_start: bool) -> None:
         """Not the paper's. Where the log explores, the critics rank actions alike and Q leads. Elsewhere imitation does."""
         self.agreement.lerp_(self.critic_agreement(), 0.2)
+        if warm_start or not self.q_step:  # the actor still imitates: how far apart are the log's actions within one mode?
+            near, far = (self.probe(1024, 2)[1].diff(dim=1).norm(dim=2).quantile(q) for q in (0.25, 0.75))
+            self.logged_spread.copy_(near * (4 * near / (far + 1e-9)).clamp(max=1) ** 2)  # less where there are gaps to fall into
+        self.q_step.copy_(self.logged_spread * (30 * (self.agreement - 0.45).relu() ** 2).clamp(max=6))
         if isinstance(self.policy, DeterministicPolicy):
-            self.policy.trusts_critics.copy_(self.agreement >= 0.8)
+            self.policy.trusts_critics.copy_(self.agreement >= 0.8 and not warm_start)
 
     def probe(self, states: int, draws: int) -> tuple[Tensor, Tensor]:
-        """For the two measurements below: logged states and the actor's actions there, (states, draws, size)."""
+        """For measurements: logged states and the actor's actions there, (states, draws, size)."""
         fixed = torch.Generator().manual_seed(0)  # not training's stream
         s = self.states[torch.randint(len(self.states), (states,), generator=fixed)][:, None].expand(-1, draws, -1)
         return s, self.actor(s, torch.randn(states, draws, self.actor.noise_dim, generator=fixed).to(self.device))
@@ -384,7 +392,7 @@ class Agent:
         """The correlation of the two critics over the actor's actions at a state."""
         s, a = self.probe(256, 10)
         q1, q2 = (q - q.mean(dim=1, keepdim=True) for q in (self.qf1(s, a), self.qf2(s, a)))
-        return F.cosine_similarity(q1, q2).mean().clamp(max=0.999)
+        return F.cosine_similarity(q1, q2).mean()
 
 
 def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
@@ -405,7 +413,7 @@ def train(args: Args) -> dict[str, Any]:
             for step in run.remaining_steps():
                 run.losses.add(update(step % args.policy_frequency == 0, step <= args.warm_start_steps))
                 if step % 100 == 0 and (args.adaptive_q or args.deterministic):  # not the paper's
-                    agent.weigh_critics()
+                    agent.weigh_critics(step <= args.warm_start_steps)
 
                 if step % args.eval_frequency == 0 or step == args.total_timesteps:
                     row: dict[str, Any] = run.losses.means()  # of all that `update` returned since the last row

@@ -141,17 +141,18 @@ def kept(agent: Agent) -> Iterator[None]:
             restore(agent, state)
 
 
-def leaves_training_alone[A: Agent, T](method: Callable[[A], T]) -> Callable[[A], T]:
+def leaves_training_alone[**P, T](method: Callable[P, T]) -> Callable[P, T]:
     """For a measurement: no gradients, and layers that keep statistics, such as spectral norm, do not update them."""
 
     @functools.wraps(method)
-    def measure(agent: A) -> T:
+    def measure(*inputs: P.args, **named: P.kwargs) -> T:
+        agent: Any = inputs[0]
         modes = {module: module.training for module in modules(agent)}
         try:
             for module in modes:
                 module.training = False
             with torch.no_grad():
-                return method(agent)
+                return method(*inputs, **named)
         finally:
             for module, training in modes.items():
                 module.training = training

@@ -29,7 +29,7 @@ def wanted(asked: bool | None, device: torch.device, updates: int) -> bool:
 
 def graphed(agent: Agent) -> Update:
     """`agent.update`, from graphs where they are wanted. The next call may overwrite the tensors that it returns."""
-    return Replayer(agent) if wanted(agent.args.cuda_graphs, agent.device, agent.args.total_timesteps or 0) else agent.update
+    return Replayer(agent) if wanted(agent.args.cuda_graphs, agent.device, agent.args.total_timesteps) else agent.update
 
 
 class Replayer:

@@ -36,7 +36,8 @@ class Args(Protocol):
     mirrored_noise: bool
     hidden_sizes: tuple[int, int]
     normalize: bool
-    deterministic: bool
+    energy_weight: float
+    adaptive_q: bool
     eval_frequency: int
     eval_episodes: int
     max_episode_steps: int | None

@@ -59,16 +59,24 @@ def prepare[A: Args](args: A) -> tuple[A, Task]:
     args = as_stored(cls, saved, **chosen) if saved else cls(**chosen)
     if args.mirrored_noise and (args.num_smooth_states == 0 or args.num_smooth_states % 2):
         raise UserError("--mirrored-noise draws pairs, so --num-smooth-states must be even and at least 2")
+    if args.adaptive_q and not args.energy_weight:
+        raise UserError("--adaptive-q acts through the energy score, so --energy-weight must be above 0")
     print(f"recipe: {args.recipe}" + ("" if args.recipe == "paper" else " (not the paper's settings)"), file=sys.stderr)
     task = load_task(args.env_id, args.dataset_path, args.original_d4rl)
-    for name, value in vars(args).items():
-        if name in ("total_timesteps", "warm_start_steps", "eval_frequency") and value is None:
-            setattr(args, name, schedule(len(task.transitions.rewards))[name])
+    fit_to_log(args, task)
     devices.check_memory(args, task)
     return args, task
 
 
-def schedule(rows: int) -> dict[str, int]:
-    """For a recipe that leaves them to the log: the length grows with the fourth root of its size, within limits."""
-    period = 50 * round(min(16, max(4, 0.6 * rows**0.25)))
-    return {"total_timesteps": 20 * period, "warm_start_steps": 2 * period, "eval_frequency": period}
+def schedule(rows: int) -> dict[str, Any]:
+    """The length grows with the fourth root of the log's size, within limits, and a longer run takes smaller steps."""
+    period = 50 * round(min(12, max(6, 0.45 * rows**0.25)))
+    lengths = {"total_timesteps": 20 * period, "warm_start_steps": 3 * period, "eval_frequency": period}
+    return lengths | {"policy_lr": round(1e-3 * (300 / period) ** 1.5, 5)}
+
+
+def fit_to_log(args: Args, task: Task) -> None:
+    """Set what the recipe has left to the size of the log."""
+    vars(args).update(
+        {name: value for name, value in schedule(len(task.transitions.rewards)).items() if vars(args)[name] is None}
+    )

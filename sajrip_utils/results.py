@@ -42,7 +42,7 @@ def verdict(policy: Any, task: Task, agreement: float, q_term_ran: bool) -> dict
     names = (task.data.get("columns") or {}).get("actions") or [f"action {i}" for i in range(logged.shape[1])]
     acting = "samples" if not hasattr(policy, "trusts_critics") else "improves" if policy.trusts_critics else "stays close"
     acting = acting if q_term_ran else "imitates"
-    how_well = "well" if agreement >= 0.8 else "in part" if agreement >= 0.5 else "little"
+    how_well = "well" if agreement >= 0.8 else "in part" if agreement >= 0.45 else "little"
     text = f"The two critics agree {how_well} on which actions are better ({agreement:.2f}, where 0 is chance and 1 is always). "
     return {
         "critic_agreement": agreement,

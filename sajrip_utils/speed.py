@@ -177,7 +177,7 @@ def tune(agent: Agent, losses: list[str]) -> None:
     """Replace the agent's `smoothed_value`, and on CUDA the methods named in `losses`, with faster ones."""
     args, on_cpu = agent.args, agent.device.type == "cpu"
     copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
-    compiling = should_compile(args.compile, agent.device, args.total_timesteps or 0, args.batch_size, copies)
+    compiling = should_compile(args.compile, agent.device, args.total_timesteps, args.batch_size, copies)
     swaps = _checked_swaps(agent, compiling) if copies >= MANY_COPIES else None
     if compiling:
         names = ["smoothed_value", *([] if on_cpu else losses)]

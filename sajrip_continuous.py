@@ -372,7 +372,8 @@ class Agent:
         if warm_start or not self.q_step:  # the actor still imitates: how far apart are the log's actions within one mode?
             near, far = (self.probe(1024, 2)[1].diff(dim=1).norm(dim=2).quantile(q) for q in (0.25, 0.75))
             self.logged_spread.copy_(near * (4 * near / (far + 1e-9)).clamp(max=1) ** 2)  # less where there are gaps to fall into
-        self.q_step.copy_(self.logged_spread * (30 * (self.agreement - 0.45).relu() ** 2).clamp(max=6))
+        spreads = (30 * (self.agreement - 0.45).relu() ** 2).clamp(max=6)
+        self.q_step.copy_((spreads * self.logged_spread).clamp(max=0.75 * self.actor.action_scale.norm()))
         if isinstance(self.policy, DeterministicPolicy):
             self.policy.trusts_critics.copy_(self.agreement >= 0.8 and not warm_start)
 

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from d4rl_tasks.data.catalog import CATALOG
 from d4rl_tasks.envs.adroit import corrected
-from d4rl_tasks.envs.simulators import flattened, register_robotics
+from d4rl_tasks.envs.simulators import flattened, make_quietly, register_robotics
 from d4rl_tasks.errors import UserError
 
 # Wrappers that change nothing for a policy that keeps within the bounds. Any other is part of the task.
@@ -39,7 +39,7 @@ def is_minari_id(env_id: str) -> bool:
 def make_env(spec_json: str, render_mode: str | None = None) -> gym.Env:
     register_robotics()
     spec = EnvSpec.from_json(spec_json)
-    env = gym.make(spec, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
+    env = make_quietly(spec, render_mode)
     return flattened(corrected(env), spec.id)  # Adroit's datasets and reference scores have the original rewards
 
 

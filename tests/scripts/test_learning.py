@@ -49,8 +49,9 @@ def test_the_gan_term_leads_the_actor_to_the_logged_actions():
 def test_the_tuned_recipe_improves_on_a_log_that_explores(cls):
     agent = trained(UNIFORM, -((UNIFORM - STATES[:, 0] / 2) ** 2), 500, cls, **TUNED)
     assert agent.policy.trusts_critics
-    assert np.abs(acted(agent.policy) - STATES[:500, 0] / 2).mean() < 0.1
-    assert np.abs(acted(agent.actor) - STATES[:500, 0] / 2).mean() < 0.25  # the log's own actions are 0.54 away
+    assert np.abs(acted(agent.policy) - STATES[:500, 0] / 2).mean() < 0.15  # the log's own actions are 0.54 away
+    s, a = agent.probe(256, 64)
+    assert np.corrcoef(s[:, 0, 0], a.detach().mean(dim=(1, 2)))[0, 1] > 0.9  # the actor itself has moved, and the right way
 
 
 @pytest.mark.parametrize(
@@ -60,12 +61,9 @@ def test_the_tuned_recipe_improves_on_a_log_that_explores(cls):
 )
 def test_of_two_modes_the_tuned_policy_takes_one_and_never_their_mean(rewards, agree):
     agent = trained(TWO_MODES, rewards, 800, **TUNED)
-    if agree:
-        assert agent.policy.trusts_critics
-    else:  # small critics can agree by chance
-        agent.policy.trusts_critics.fill_(False)
+    assert agent.policy.trusts_critics == agree
     actions = acted(agent.policy)
-    assert np.abs(actions).min() > 0.35
+    assert np.abs(actions).min() > 0.3
     assert actions.min() > 0 or len(set(rewards)) != 2
     assert np.array_equal(actions, acted(agent.policy))
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Learn to swing a pendulum up from a log of random actions: the real script, a short run, and no download.
+# Learn to swing a pendulum up from a log of random actions: the real script at its defaults, and no download.
 # Further flags go to the script, as in: bash benchmark/quickstart.sh --seed 1
 set -euo pipefail
 

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from d4rl_tasks import Task
-from d4rl_tasks.data.catalog import CATALOG
 from d4rl_tasks.files import write_whole
 from d4rl_tasks.tasks import normalize
 from sajrip_utils import evaluation, settings
@@ -28,7 +27,7 @@ VERDICT_ROWS = 2000
 ACTING = {
     "imitates": "The Q term never ran, as the run ended in its warm start: this is an imitator of the log, not the method.",
     "improves": "So the policy seeks to improve on the log: it takes the action that the critics rate highest.",
-    "stays close": "So the policy stays close to the log: it takes a typical action, moved a little the way the critics point.",
+    "stays close": "So the policy stays close to the log: it takes a typical action, and follows the critics only as far as they agree.",
     "samples": "Whatever their agreement, the policy draws 10 actions and takes the one that the first critic rates highest.",
 }
 
@@ -100,6 +99,4 @@ def print_closing_lines(result: Result, run_dir: Path) -> None:
         print(textwrap.indent("\n".join(columns), "  "))
     print(f"learned policy: {describe(result['episodic_return'], result['normalized_score'])}")
     print(f"dataset:        {describe(data['episodic_return'], data['normalized_score'])}")
-    if caveat := getattr(CATALOG.get(result["args"]["env_id"]), "caveat", None):
-        print(caveat)
     print(f"results in {run_dir}")

@@ -1,5 +1,6 @@
 """The docs' links lead somewhere, and the page on users' own data runs."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, result
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
@@ -17,14 +18,20 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_steps_from_arrays_to_a_deployed_policy(tmp_path):
-    page = (ROOT / "docs" / "own-data.md").read_text(encoding="utf-8").split("## Is the GAN")[0]
+def test_the_steps_from_a_table_to_a_deployed_policy(tmp_path):
+    pytest.importorskip("onnxscript")
+    page = (ROOT / "docs" / "own-data.md").read_text(encoding="utf-8")
     (tmp_path / "sajrip_continuous.py").symlink_to(ROOT / "sajrip_continuous.py")
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    printed = []
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        command = [language, "-c", code.replace("--total-timesteps 5000", "--total-timesteps 5")]
-        output = subprocess.run(command, cwd=tmp_path, env=env, check=True, capture_output=True, text=True).stdout
-    assert -2 <= float(output.strip("[]\n")) <= 2
+        code = code.replace("--run-dir runs/mine", "--run-dir runs/mine --total-timesteps 4")
+        command = [language, "-c", code]
+        printed.append(subprocess.run(command, cwd=tmp_path, env=env, check=True, capture_output=True, text=True).stdout)
+    from_torch, from_onnx = (json.loads(text.splitlines()[-1])[0] for text in printed[-2:])
+    assert 0 <= from_torch[0] <= 100 and 600 <= from_torch[1] <= 3000 and from_onnx == pytest.approx(from_torch, rel=1e-4)
+    summary = result(tmp_path / "runs" / "mine")
+    assert summary["recipe"] == "tuned" and list(summary["verdict"]["action_distance"]) == ["valve", "pump"]
 
 
 def test_the_package_depends_on_requirements_txt_without_the_tests_tools():

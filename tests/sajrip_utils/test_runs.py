@@ -21,7 +21,7 @@ import sajrip_continuous
 import sajrip_gaussian_ablation
 from benchmark.baselines.synthetic import random_arrays
 from benchmark.reporting.scores import read_runs
-from d4rl_tasks import UserError
+from d4rl_tasks import UserError, load_task
 from sajrip_continuous import Agent, Args, make_policy
 from sajrip_utils import checkpoints, evaluation, flags, recipes, saved_runs
 
@@ -349,3 +349,17 @@ def test_a_file_that_is_now_read_differently_is_recorded_or_named_as_the_cause(t
     assert saved_runs.evaluate_saved(Args(run_dir=folder), make_policy) < 0
     checkpoints.write(folder, saved)
     assert [result(train(total_timesteps=total))["data"]["read_differently_until"] for total in (16, 20)] == [12, 12]
+
+
+def test_the_tuned_policy_that_is_exported_is_the_one_that_was_evaluated_and_judged(train):
+    folder = train(recipe="tuned")
+    policy, task = torch.export.load(folder / "policy.pt2").module(), load_task(TINY["env_id"])
+    assert evaluation.mean_return(policy, task.simulator, 1, 0, 12) == pytest.approx(
+        float(progress(folder)[-1]["episodic_return"])
+    )
+    observations = torch.from_numpy(task.transitions.observations[:5000])
+    actions = policy(observations).detach()
+    assert torch.equal(actions, policy(observations)) and policy(1e30 * observations).abs().max() <= 2
+    torch.testing.assert_close(policy(observations[:1]), actions[:1])
+    distance = np.abs(actions.numpy() - task.transitions.actions[:5000]).mean()
+    assert result(folder)["verdict"]["action_distance"] == {"action 0": pytest.approx(distance, rel=0.05)}

@@ -9,7 +9,7 @@ state-action pairs like the dataset's. Adding a little noise to states smooths b
     python sajrip_continuous.py --env-id none --dataset-path my_log.npz
 
 Equation numbers are the paper's. The defaults shown are the paper's, and hold on D4RL's tasks. Other data gets the
-tuned recipe's: to learn the paper, skip all that is marked "not the paper's". docs/algorithm.md describes both.
+tuned recipe's: to learn the paper, skip all that is marked "not the paper's". See docs/algorithm.md and docs/tuned.md.
 """
 
 import copy

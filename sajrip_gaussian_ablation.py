@@ -7,7 +7,7 @@ all that differs. A Gaussian has one mode at each state, where the data may have
     python sajrip_gaussian_ablation.py --eval-only --run-dir runs/NAME
 
 Equation numbers are the paper's. The defaults shown are the paper's, and hold on D4RL's tasks. Other data gets the
-tuned recipe's: to learn the paper, skip all that is marked "not the paper's". docs/algorithm.md describes both.
+tuned recipe's: to learn the paper, skip all that is marked "not the paper's". See docs/algorithm.md and docs/tuned.md.
 """
 
 import copy

@@ -27,7 +27,7 @@ VERDICT_ROWS = 2000
 ACTING = {
     "imitates": "The Q term never ran, as the run ended in its warm start: this is an imitator of the log, not the method.",
     "improves": "So the policy seeks to improve on the log: it takes the action that the critics rate highest.",
-    "stays close": "So the policy stays close to the log: it takes a typical action, and follows the critics only as far as they agree.",
+    "stays close": "So the policy stays close to the log's typical action, and follows the critics only as far as they agree.",
     "samples": "Whatever their agreement, the policy draws 10 actions and takes the one that the first critic rates highest.",
 }
 

@@ -134,9 +134,8 @@ class Args:
     """replay each update from a CUDA graph, after a check; None does so in long runs on a GPU"""
 
     def __post_init__(self) -> None:
-        recipes.fill_in(self, tuned=TUNED)
-        if self.log_alpha is None:
-            self.log_alpha = 8.0 if is_adroit(self.env_id) else 4.0
+        paper = {"log_alpha": 8.0 if is_adroit(self.env_id) else 4.0} if self.log_alpha is None else {}
+        recipes.fill_in(self, paper=paper, tuned=TUNED)
 
 
 # Not the paper's: the defaults of --recipe tuned. None is left to the size of the log.

@@ -74,7 +74,12 @@ def compare(gpu, capsys, inside=None, outside=None, prepare=None, **changes):
 
 
 def test_the_tuned_recipes_weight_on_q_takes_effect_without_a_new_capture(gpu, capsys):
-    assert compare(gpu, capsys, outside=lambda agent, _: agent.weigh_critics(), recipe="tuned") == (True, [])
+    def weigh(agent, step):
+        agent.agreement.fill_(step % 2)
+        agent.weigh_critics(warm_start=False)
+        assert (agent.q_step > 0) == step % 2
+
+    assert compare(gpu, capsys, outside=weigh, recipe="tuned") == (True, [])
     assert gpu.captures == 1
 
 

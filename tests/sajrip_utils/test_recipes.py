@@ -35,7 +35,7 @@ def test_a_setting_assigned_later_counts_as_given(capsys):
     args = Args()
     args.env_id, args.eval_frequency = "pendulum-random-generated", 7
     ready, _ = recipes.prepare(args)
-    assert (ready.recipe, ready.eval_frequency) == ("tuned", 7)
+    assert (ready.recipe, ready.eval_frequency, ready.log_alpha) == ("tuned", 7, TUNED["log_alpha"])
     assert ready.total_timesteps == recipes.schedule(39_800)["total_timesteps"]
     assert capsys.readouterr().err.startswith("recipe: tuned")
 

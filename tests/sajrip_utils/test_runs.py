@@ -32,9 +32,8 @@ def events(folder):
     return EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
 
 
-def own_data(path, seed=0, scale=1.0):
-    arrays = random_arrays(3, 1, rows=200, seed=seed)
-    np.savez(path, **arrays | {"rewards": scale * arrays["rewards"]})
+def own_data(path, seed=0):
+    np.savez(path, **random_arrays(3, 1, rows=200, seed=seed))
     return path
 
 
@@ -203,9 +202,10 @@ def test_a_damaged_or_foreign_checkpoint_is_refused(train, tmp_path):
         train()
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(train, tmp_path):
+def test_a_loss_that_is_not_finite_stops_the_run(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Agent, "smoothed_value", lambda agent, s, z: torch.full((len(s),), 1e30))
     with pytest.raises(UserError, match=r"qf_loss is (inf|nan) at update 4\. The likely cause"):
-        train(dataset_path=own_data(tmp_path / "huge.npz", scale=1e30))
+        train()
     assert checkpoints.read(tmp_path / "run")["step"] == 0
     assert not (tmp_path / "run" / "result.json").exists()
 
@@ -363,3 +363,16 @@ def test_the_tuned_policy_that_is_exported_is_the_one_that_was_evaluated_and_jud
     torch.testing.assert_close(policy(observations[:1]), actions[:1])
     distance = np.abs(actions.numpy() - task.transitions.actions[:5000]).mean()
     assert result(folder)["verdict"]["action_distance"] == {"action 0": pytest.approx(distance, rel=0.05)}
+
+
+def test_a_run_stored_in_format_2_evaluates_resumes_and_is_reported(tmp_path):
+    """A tuned run with small networks, which ended off its schedule."""
+    with tarfile.open(ROOT / "tests" / "stored" / "format2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "run"
+    before = progress(folder)
+    assert read_runs(tmp_path)[0].result == result(folder)
+    score = saved_runs.evaluate_saved(Args(run_dir=folder), make_policy)
+    assert score == pytest.approx(float(before[-1]["episodic_return"]), rel=1e-3)
+    sajrip_continuous.train(Args(run_dir=folder, dataset_path=tmp_path / "data.npz", total_timesteps=16, eval_workers=0))
+    assert progress(folder)[:2] == before[:2] and [row["step"] for row in progress(folder)] == ["4", "8", "12", "16"]

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from d4rl_tasks import plain_errors
 from sajrip_utils import checkpoints
 
-TAGS = ["losses/discriminator_loss", "gan/d_fake", "gan/action_spread", "eval/episodic_return"]
+TAGS = ["losses/discriminator_loss", "gan/d_fake", "gan/action_spread", "charts/critic_agreement", "eval/episodic_return"]
 
 
 def main(runs: list[Path], /, output: Path = Path("gan.png")) -> None:
-    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    figure = Figure(figsize=(15, 3.2), layout="constrained")
     panels = figure.subplots(1, len(TAGS))
     for run in runs:
         saved = checkpoints.read(run)

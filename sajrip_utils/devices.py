@@ -16,7 +16,7 @@ CPU_PRODUCTS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 FORCES_TF32 = "NVIDIA_TF32_OVERRIDE"  # cuBLAS reads it itself, and heeds it before PyTorch
 
 
-def reason(error: Exception) -> str:
+def reason(error: BaseException) -> str:
     """In one line."""
     error = getattr(error, "inner_exception", error)  # torch.compile wraps its compilers' errors
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from d4rl_tasks import Task, machine
 from d4rl_tasks.tasks import normalize
-from sajrip_utils import evaluation
+from sajrip_utils import devices, evaluation
 from sajrip_utils.logs import FAULT, RETURN, SCORE
 from sajrip_utils.protocols import Args, Row
 
@@ -41,14 +41,15 @@ def spare_workers(device: torch.device) -> int:
 
 
 def _start_worker(trainer: int) -> None:
-    """Leave Ctrl-C to the trainer, and end when it ends, even if it was killed."""
+    """Leave Ctrl-C and a scheduler's SIGTERM to the trainer, and end when it ends, even if it was killed."""
 
     def follow_trainer() -> None:
         while os.getppid() == trainer:
             time.sleep(0.2)
         os._exit(0)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=follow_trainer, daemon=True).start()
 
 
@@ -94,7 +95,7 @@ class Evaluator:
                 raise evaluation.SimulatorFault("the process that ran the env crashed or was killed")
             if isinstance(error, evaluation.SimulatorFault) and not isinstance(error, evaluation.CannotBuild):
                 raise error
-            print(f"evaluating in this process, since a worker cannot: {str(error).splitlines()[0]}", file=sys.stderr)
+            print(f"evaluating in this process, since a worker cannot: {devices.reason(error)}", file=sys.stderr)
             self.close()
         return evaluation.mean_return(self.holding(waiting.weights), *self._job(waiting.row)) if self.task.simulator else None
 

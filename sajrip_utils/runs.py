@@ -172,7 +172,10 @@ class Run:
         result = results.read(self.dir)
         results.print_closing_lines(result, self.dir)
         if result.get(logs.FAULT):
-            raise UserError(f"{self.args.env_id}: {result[logs.FAULT]}. The policy and the rest of the run are saved.")
+            raise UserError(
+                f"{self.args.env_id}: {result[logs.FAULT]}. The policy and the rest of the run are saved; "
+                f"once that is mended, --eval-only --run-dir {self.dir} scores it."
+            )
         if self.camera:
             video.record(policy, self.camera, self.dir, self.args, self.step)
         return result

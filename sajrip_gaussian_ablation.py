@@ -391,7 +391,7 @@ class Agent:
         """The correlation of the two critics over the actor's actions at a state."""
         s, a = self.probe(256, 10)
         q1, q2 = (q - q.mean(dim=1, keepdim=True) for q in (self.qf1(s, a), self.qf2(s, a)))
-        return F.cosine_similarity(q1, q2).mean()
+        return F.cosine_similarity(q1, q2).mean() * self.dataset[2].any()  # with no rewards, they share only their errors
 
 
 def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:

@@ -80,3 +80,11 @@ def test_agreement_is_the_critics_correlation_over_actions():
     s, a = agent.probe(256, 10)
     pairs = zip(agent.qf1(s, a).detach()[..., 0], agent.qf2(s, a).detach()[..., 0], strict=True)
     assert agent.critic_agreement().item() == pytest.approx(np.mean([np.corrcoef(*pair)[0, 1] for pair in pairs]), abs=1e-3)
+
+
+def test_critics_that_agree_on_constant_rewards_are_not_followed():
+    agent = trained(UNIFORM, np.full(ROWS, 3.0), 0, **TUNED)
+    agent.qf2.load_state_dict(agent.qf1.state_dict())
+    for _ in range(20):
+        agent.weigh_critics(warm_start=False)
+    assert agent.q_step == 0 and not agent.policy.trusts_critics

@@ -374,7 +374,7 @@ class Agent:
         spreads = (30 * (self.agreement - 0.45).relu() ** 2).clamp(max=6)
         self.q_step.copy_((spreads * self.logged_spread).clamp(max=0.75 * self.actor.action_scale.norm()))
         if isinstance(self.policy, DeterministicPolicy):
-            self.policy.trusts_critics.copy_(self.agreement >= 0.8 and not warm_start)
+            self.policy.trusts_critics.copy_((self.agreement >= 0.8) & (not warm_start))
 
     def probe(self, states: int, draws: int) -> tuple[Tensor, Tensor]:
         """For measurements: logged states and the actor's actions there, (states, draws, size)."""

@@ -100,6 +100,8 @@ class Args:
     """scale states, actions and rewards to size 1; the policy keeps the log's own units"""
     layer_norm: bool = False
     """LayerNorm in the critics, which bounds Q away from the data"""
+    discriminator_shrink: flags.Size = 1
+    """the discriminator's hidden layers are this many times smaller"""
     energy_weight: flags.Scale = 0.0
     """weight of the energy score in the actor's loss"""
     adaptive_q: bool = False
@@ -138,11 +140,11 @@ class Args:
         recipes.fill_in(self, paper=paper, tuned=TUNED)
 
 
-# Not the paper's: the defaults of --recipe tuned. None is left to the size of the log.
+# Not the paper's: the defaults of --recipe tuned. Those that are None follow the log's size: see recipes.schedule.
 TUNED: dict[str, Any] = {"normalize": True, "layer_norm": True, "adaptive_q": True, "deterministic": True}
-TUNED |= {"energy_weight": 300.0, "log_alpha": 0.0, "policy_beta1": 0.9}
-TUNED |= {"hidden_sizes": (256, 256), "batch_size": 256, "num_smooth_states": 0}
-TUNED |= {"total_timesteps": None, "warm_start_steps": None, "eval_frequency": None, "policy_lr": None}
+TUNED |= {"energy_weight": 300.0, "log_alpha": 0.0, "discriminator_shrink": 4}
+TUNED |= {"policy_beta1": 0.9, "batch_size": 256, "num_smooth_states": 0}
+TUNED |= dict.fromkeys(["total_timesteps", "warm_start_steps", "eval_frequency", "hidden_sizes", "policy_lr", "q_lr", "tau"])
 
 
 class MLP(nn.Module):
@@ -200,7 +202,7 @@ class Policy(nn.Module):
 
 
 class DeterministicPolicy(Policy):
-    """Not the paper's. Of 10 actions from fixed noise: the best if the critics agree, or else the middle of the densest mode."""
+    """Not the paper's. Of 10 actions from fixed noise, the mean of the best few if the critics agree, or else a typical one."""
 
     def __init__(self, units: Units, args: Args) -> None:
         super().__init__(units, args)
@@ -214,9 +216,10 @@ class DeterministicPolicy(Policy):
         distances = (a[:, None] - a[:, :, None]).norm(dim=3)  # (n, 10, 10)
         gap = distances.topk(3, largest=False).values[..., 2:]  # to the second neighbour: large between two modes
         is_stray = gap > 2 * gap.topk(5, dim=1, largest=False).values[:, 4:]
-        mode = at_highest(torch.where(distances <= 3 * gap, 1.0, 0.0), -gap)[..., None]  # its members, (n, 10, 1)
-        middle = torch.where(mode[:, 0] * self.centred > 0, a[:, 0], (a * mode).sum(dim=1) / mode.sum(dim=1))
-        return torch.where(self.trusts_critics, at_highest(a, self.qf1(s, a).masked_fill(is_stray, -torch.inf)), middle)
+        rating = torch.where(self.trusts_critics, self.qf1(s, a).masked_fill(is_stray, -torch.inf), -gap)
+        mode = at_highest(torch.where(distances <= 3 * gap, 1.0, 0.0), rating)[..., None]  # of one mode only, (n, 10, 1)
+        mode = torch.where(self.trusts_critics & (rating < rating.topk(3, dim=1).values[:, 2:]), 0.0, mode)
+        return torch.where(~self.trusts_critics & (mode[:, 0] * self.centred > 0), a[:, 0], (a * mode).sum(1) / mode.sum(1))
 
 
 def make_policy(units: Units, args: Args) -> Policy:
@@ -257,7 +260,8 @@ class Agent:
         self.policy = make_policy(units, args).to(device)
         self.actor, self.qf1 = self.policy.actor, self.policy.qf1
         self.qf2 = MLP(pair_dim, 1, args.hidden_sizes, args.layer_norm).to(device)
-        self.discriminator = MLP(pair_dim, 1, args.hidden_sizes).to(device)  # gives a logit: D(s, a) is its sigmoid
+        first, second = (math.ceil(size / args.discriminator_shrink) for size in args.hidden_sizes)
+        self.discriminator = MLP(pair_dim, 1, (first, second)).to(device)  # gives a logit: D(s, a) is its sigmoid
         self.actor_target, self.qf1_target, self.qf2_target = copy.deepcopy((self.actor, self.qf1, self.qf2))
         self.online_parameters = parameters(self.actor, self.qf1, self.qf2)
         self.target_parameters = parameters(self.actor_target, self.qf1_target, self.qf2_target)
@@ -370,10 +374,10 @@ class Agent:
         if warm_start or not self.q_step:  # the actor still imitates: how far apart are the log's actions within one mode?
             near, far = (self.probe(1024, 2)[1].diff(dim=1).norm(dim=2).quantile(q) for q in (0.25, 0.75))
             self.logged_spread.copy_(near * (4 * near / (far + 1e-9)).clamp(max=1) ** 2)  # less where there are gaps to fall into
-        spreads = (30 * (self.agreement - 0.45).relu() ** 2).clamp(max=6)
+        spreads = (50 * (self.agreement - recipes.AGREE_IN_PART).relu() ** 2).clamp(max=4)
         self.q_step.copy_((spreads * self.logged_spread).clamp(max=0.75 * self.actor.action_scale.norm()))
         if isinstance(self.policy, DeterministicPolicy):
-            self.policy.trusts_critics.copy_((self.agreement >= 0.8) & (not warm_start))
+            self.policy.trusts_critics.copy_((self.agreement >= recipes.AGREE_WELL) & (not warm_start))
 
     def probe(self, states: int, draws: int) -> tuple[Tensor, Tensor]:
         """For measurements: logged states and the actor's actions there, (states, draws, size)."""
@@ -391,7 +395,9 @@ class Agent:
         """The correlation of the two critics over the actor's actions at a state."""
         s, a = self.probe(256, 10)
         q1, q2 = (q - q.mean(dim=1, keepdim=True) for q in (self.qf1(s, a), self.qf2(s, a)))
-        return F.cosine_similarity(q1, q2).mean() * self.dataset[2].any()  # with no rewards, they share only their errors
+        # Where the log's actions at a state do not vary, or its rewards never do, the critics share only their errors.
+        varied = (a.std(dim=1).mean(dim=0) / (0.03 * self.actor.action_scale + 1e-9)).max().clamp(max=1) ** 2
+        return F.cosine_similarity(q1, q2).mean() * varied * self.dataset[2].any()
 
 
 def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:

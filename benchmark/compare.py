@@ -54,7 +54,7 @@ class Args:
     """print the command of each run that is left, and run nothing"""
 
 
-def job(args: Args, method: str, task: str, seed: int, ours: dict[str, int]) -> Job:
+def job(args: Args, method: str, task: str, seed: int, ours: dict[str, Any]) -> Job:
     """`ours` is the tuned recipe's schedule on this task."""
     env_id, _, file = task.partition("=")
     folder = args.runs_dir.expanduser().absolute() / method / folder_name(title(task)) / f"seed{seed}"
@@ -98,7 +98,7 @@ def plan(args: Args) -> tuple[list[tuple[str, Job]], dict[str, comparison.Scale]
         loaded = load_task(env_id, Path(file) if file else None)
         if loaded.simulator is None:
             raise UserError(f"{env_id} has no simulator to compare the methods in")
-        ours = schedules[task] = recipes.schedule(loaded.data["rows"])
+        ours = schedules[task] = recipes.schedule(loaded)
         if args.updates:
             ours |= {"total_timesteps": args.updates, "eval_frequency": args.updates // EVALUATIONS}
             ours["warm_start_steps"] = min(ours["warm_start_steps"], args.updates // 10)

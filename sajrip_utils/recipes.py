@@ -9,6 +9,8 @@ from d4rl_tasks import Task, UserError, is_d4rl, load_task
 from sajrip_utils import checkpoints, devices, flags, settings
 from sajrip_utils.protocols import Args, Checkpoint
 
+AGREE_IN_PART, AGREE_WELL = 0.5, 0.6  # from these values of the critics' agreement, Q moves the actor, and picks its actions
+
 # By the id of an Args, so that vars(args) holds only flags.
 _passed: dict[int, set[str]] = {}
 _defaulted: dict[int, dict[str, Any]] = {}
@@ -68,15 +70,23 @@ def prepare[A: Args](args: A) -> tuple[A, Task]:
     return args, task
 
 
-def schedule(rows: int) -> dict[str, Any]:
-    """The length grows with the fourth root of the log's size, within limits, and a longer run takes smaller steps."""
+def schedule(task: Task) -> dict[str, Any]:
+    """The tuned recipe's settings that follow the log's rows and columns. docs/tuned.md gives the reason for each."""
+    rows, actions = task.transitions.actions.shape
+    columns = task.spaces.state_dim + actions
+    is_small, is_dense = columns <= 12, rows >= 500 * columns**2
     period = 50 * round(min(12, max(6, 0.45 * rows**0.25)))
-    lengths = {"total_timesteps": 20 * period, "warm_start_steps": 3 * period, "eval_frequency": period}
-    return lengths | {"policy_lr": round(1e-3 * (300 / period) ** 1.5, 5)}
+    return {
+        "total_timesteps": 20 * period,
+        "warm_start_steps": (3 if is_dense else 8) * period,
+        "eval_frequency": period,
+        "hidden_sizes": (128, 128) if is_small else (256, 256),
+        "tau": 0.015 if is_small else 0.005,
+        "q_lr": 1e-3 if is_dense else 3e-4,
+        "policy_lr": round(min(1e-3, max(3e-4, 8e-3 / actions)), 5),
+    }
 
 
 def fit_to_log(args: Args, task: Task) -> None:
     """Set what the recipe has left to the size of the log."""
-    vars(args).update(
-        {name: value for name, value in schedule(len(task.transitions.rewards)).items() if vars(args)[name] is None}
-    )
+    vars(args).update({name: value for name, value in schedule(task).items() if vars(args)[name] is None})

@@ -18,6 +18,7 @@ from d4rl_tasks.tasks import normalize
 from sajrip_utils import evaluation, settings
 from sajrip_utils.logs import FAULT
 from sajrip_utils.protocols import Checkpoint
+from sajrip_utils.recipes import AGREE_IN_PART, AGREE_WELL
 
 type Result = dict[str, Any]
 
@@ -26,7 +27,7 @@ PACKAGES = ("torch", "numpy", "gymnasium", "gymnasium-robotics", "mujoco", "h5py
 VERDICT_ROWS = 2000
 ACTING = {
     "imitates": "The Q term never ran, as the run ended in its warm start: this is an imitator of the log, not the method.",
-    "improves": "So the policy seeks to improve on the log: it takes the action that the critics rate highest.",
+    "improves": "So the policy seeks to improve on the log: it leans to the actions that the critics rate highest.",
     "stays close": "So the policy stays close to the log's typical action, and follows the critics only as far as they agree.",
     "samples": "Whatever their agreement, the policy draws 10 actions and takes the one that the first critic rates highest.",
 }
@@ -41,7 +42,7 @@ def verdict(policy: Any, task: Task, agreement: float, q_term_ran: bool) -> dict
     names = (task.data.get("columns") or {}).get("actions") or [f"action {i}" for i in range(logged.shape[1])]
     acting = "samples" if not hasattr(policy, "trusts_critics") else "improves" if policy.trusts_critics else "stays close"
     acting = acting if q_term_ran else "imitates"
-    how_well = "well" if agreement >= 0.8 else "in part" if agreement >= 0.45 else "little"
+    how_well = "well" if agreement >= AGREE_WELL else "in part" if agreement >= AGREE_IN_PART else "little"
     text = f"The two critics agree {how_well} on which actions are better ({agreement:.2f}, where 0 is chance and 1 is always). "
     return {
         "critic_agreement": agreement,

@@ -27,6 +27,7 @@ NEWER_THAN_FORMAT_1 = {
     "reward_shift": 0.0,
     "hidden_sizes": [400, 300],
     "layer_norm": False,
+    "discriminator_shrink": 1,
     "policy_beta1": 0.4,
     "energy_weight": 0.0,
     "adaptive_q": False,

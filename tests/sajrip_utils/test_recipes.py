@@ -2,7 +2,9 @@
 
 import dataclasses
 import pickle
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import sajrip_gaussian_ablation
@@ -34,17 +36,30 @@ def test_a_flag_that_is_given_wins_even_at_the_papers_value():
 def test_a_setting_assigned_later_counts_as_given(capsys):
     args = Args()
     args.env_id, args.eval_frequency = "pendulum-random-generated", 7
-    ready, _ = recipes.prepare(args)
+    ready, task = recipes.prepare(args)
     assert (ready.recipe, ready.eval_frequency, ready.log_alpha) == ("tuned", 7, TUNED["log_alpha"])
-    assert ready.total_timesteps == recipes.schedule(39_800)["total_timesteps"]
+    assert ready.total_timesteps == recipes.schedule(task)["total_timesteps"]
     assert capsys.readouterr().err.startswith("recipe: tuned")
 
 
+def schedule(rows, states=4, actions=2):
+    columns = SimpleNamespace(actions=np.broadcast_to(0.0, (rows, actions)))
+    return recipes.schedule(SimpleNamespace(transitions=columns, spaces=SimpleNamespace(state_dim=states)))
+
+
 def test_the_schedule_follows_the_size_of_the_log():
-    lengths = [recipes.schedule(10**power)["total_timesteps"] for power in range(9)]
+    lengths = [schedule(10**power)["total_timesteps"] for power in range(9)]
     assert lengths == sorted(lengths) and lengths[0] >= 1000 and lengths[3] < lengths[5] <= lengths[-1] <= 20_000
-    for schedule in map(recipes.schedule, (1, 9_000, 50_000, 10**7)):
-        assert schedule["total_timesteps"] % schedule["eval_frequency"] == 0 < schedule["warm_start_steps"]
+    for each in map(schedule, (1, 9_000, 50_000, 10**7)):
+        assert each["total_timesteps"] % each["eval_frequency"] == 0 < each["warm_start_steps"] < each["total_timesteps"] / 2
+        assert each.keys() == {name for name, value in TUNED.items() if value is None}
+
+
+def test_the_critics_are_quick_only_where_the_log_is_dense():
+    """Quick critics agree on a wide expert log too, and following them ruins it."""
+    maze, door, hopper = schedule(10**6), schedule(10**6, 39, 28), schedule(10**4, 11, 3)
+    assert maze["q_lr"] > door["q_lr"] == hopper["q_lr"] and maze["tau"] > door["tau"] == hopper["tau"]
+    assert maze["policy_lr"] == hopper["policy_lr"] > door["policy_lr"]
 
 
 def test_flags_newer_than_format_1_are_at_the_papers_values():

@@ -88,3 +88,23 @@ def test_critics_that_agree_on_constant_rewards_are_not_followed():
     for _ in range(20):
         agent.weigh_critics(warm_start=False)
     assert agent.q_step == 0 and not agent.policy.trusts_critics
+
+
+def test_critics_that_agree_on_a_log_without_noise_are_not_followed():
+    """The action is a function of the state, so the log cannot show what another action would have done."""
+    agent = trained(STATES[:, 0] / 2, STATES[:, 0], 600, **TUNED)
+    agent.qf2.load_state_dict(agent.qf1.state_dict())
+    for _ in range(20):
+        agent.weigh_critics(warm_start=False)
+    assert agent.q_step == 0 and not agent.policy.trusts_critics
+    assert np.abs(acted(agent.policy) - STATES[:500, 0] / 2).mean() < 0.02
+
+
+@pytest.mark.parametrize(("trusts", "expected"), [(True, (0.56 + 0.57 + 0.58) / 3), (False, -0.5)])
+def test_the_acting_rule_by_hand(trusts, expected):
+    """Q rises with the action. 0.99 is a stray, the better mode is near 0.57, and the densest holds the action at z = 0."""
+    policy = trained(UNIFORM, UNIFORM, 0, **TUNED).policy
+    policy.actor.forward = lambda *_: torch.tensor([[-0.5, -0.49, -0.51, -0.52, -0.47, 0.55, 0.56, 0.57, 0.58, 0.99]])[..., None]
+    policy.qf1.forward = lambda _, a: a
+    policy.trusts_critics.fill_(trusts)
+    assert policy.choose(torch.zeros(1, 10, 2)).item() == pytest.approx(expected)

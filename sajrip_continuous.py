@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from d4rl_tasks import Spaces, Task, is_adroit, plain_errors
-from sajrip_utils import devices, flags, graphs, recipes, speed
+from sajrip_utils import acting, devices, flags, graphs, recipes, speed
 from sajrip_utils.agent_state import leaves_training_alone
 from sajrip_utils.runs import open_run
 from sajrip_utils.saved_runs import evaluate_saved
@@ -139,14 +139,7 @@ class Args:
 
     def __post_init__(self) -> None:
         paper = {"log_alpha": 8.0 if is_adroit(self.env_id) else 4.0} if self.log_alpha is None else {}
-        recipes.fill_in(self, paper=paper, tuned=TUNED)
-
-
-# Not the paper's: the defaults of --recipe tuned. Those that are None follow the log's size: see recipes.schedule.
-TUNED: dict[str, Any] = {"normalize": True, "layer_norm": True, "adaptive_q": True, "deterministic": True}
-TUNED |= {"energy_weight": 300.0, "log_alpha": 0.0, "discriminator_shrink": 4}
-TUNED |= {"policy_beta1": 0.9, "batch_size": 256, "num_smooth_states": 0}
-TUNED |= dict.fromkeys(["total_timesteps", "warm_start_steps", "eval_frequency", "hidden_sizes", "policy_lr", "q_lr", "tau"])
+        recipes.fill_in(self, paper=paper, tuned=recipes.TUNED)
 
 
 class MLP(nn.Module):
@@ -199,7 +192,8 @@ class Policy(nn.Module):
 
     def choose(self, s: Tensor) -> Tensor:
         a = self.actor(s)  # (n, 10, action)
-        return at_highest(a, self.qf1(s, a))
+        best = self.qf1(s, a).argmax(dim=1, keepdim=True)
+        return a.gather(1, best.expand(-1, 1, a.shape[-1])).squeeze(1)
 
 
 class DeterministicPolicy(Policy):
@@ -214,22 +208,11 @@ class DeterministicPolicy(Policy):
 
     def choose(self, s: Tensor) -> Tensor:
         a = self.actor(s, self.z.expand(s.shape[0], -1, -1))
-        distances = (a[:, None] - a[:, :, None]).norm(dim=3)  # (n, 10, 10)
-        gap = distances.topk(3, largest=False).values[..., 2:]  # to the second neighbour: large between two modes
-        is_stray = gap > 2 * gap.topk(5, dim=1, largest=False).values[:, 4:]
-        rating = torch.where(self.trusts_critics, self.qf1(s, a).masked_fill(is_stray, -torch.inf), -gap)
-        mode = at_highest(torch.where(distances <= 3 * gap, 1.0, 0.0), rating)[..., None]  # of one mode only, (n, 10, 1)
-        mode = torch.where(self.trusts_critics & (rating < rating.topk(3, dim=1).values[:, 2:]), 0.0, mode)
-        return torch.where(~self.trusts_critics & (mode[:, 0] * self.centred > 0), a[:, 0], (a * mode).sum(1) / mode.sum(1))
+        return acting.within_one_mode(a, self.qf1(s, a), self.trusts_critics, self.centred)
 
 
 def make_policy(units: Units, args: Args) -> Policy:
     return (DeterministicPolicy if args.deterministic else Policy)(units, args)
-
-
-def at_highest(x: Tensor, scores: Tensor) -> Tensor:
-    """From x, (n, 10, size), the row with the highest of the scores, (n, 10, 1)."""
-    return x.gather(1, scores.argmax(dim=1, keepdim=True).expand(-1, 1, x.shape[-1])).squeeze(1)
 
 
 def parameters(*nets: nn.Module) -> list[Tensor]:
@@ -261,7 +244,7 @@ class Agent:
         self.policy = make_policy(units, args).to(device)
         self.actor, self.qf1 = self.policy.actor, self.policy.qf1
         self.qf2 = MLP(pair_dim, 1, args.hidden_sizes, args.layer_norm).to(device)
-        first, second = (math.ceil(size / args.discriminator_shrink) for size in args.hidden_sizes)
+        first, second = (math.ceil(size / args.discriminator_shrink) for size in args.hidden_sizes)  # 1 in the paper
         self.discriminator = MLP(pair_dim, 1, (first, second)).to(device)  # gives a logit: D(s, a) is its sigmoid
         self.actor_target, self.qf1_target, self.qf2_target = copy.deepcopy((self.actor, self.qf1, self.qf2))
         self.online_parameters = parameters(self.actor, self.qf1, self.qf2)

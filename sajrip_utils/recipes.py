@@ -9,6 +9,13 @@ from d4rl_tasks import Task, UserError, is_d4rl, load_task
 from sajrip_utils import checkpoints, devices, flags, settings
 from sajrip_utils.protocols import Args, Checkpoint
 
+# Not the paper's: the defaults of --recipe tuned. `schedule` sets those that are None.
+TUNED: dict[str, Any] = {
+    **{"normalize": True, "layer_norm": True, "adaptive_q": True, "deterministic": True},
+    **{"energy_weight": 300.0, "log_alpha": 0.0, "discriminator_shrink": 4},
+    **{"policy_beta1": 0.9, "batch_size": 256, "num_smooth_states": 0},
+    **dict.fromkeys(["total_timesteps", "warm_start_steps", "eval_frequency", "hidden_sizes", "policy_lr", "q_lr", "tau"]),
+}
 AGREE_IN_PART, AGREE_WELL = 0.5, 0.6  # from these values of the critics' agreement, Q moves the actor, and picks its actions
 
 # By the id of an Args, so that vars(args) holds only flags.

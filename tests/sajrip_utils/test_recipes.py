@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import sajrip_gaussian_ablation
-from sajrip_continuous import TUNED, Args
+from sajrip_continuous import Args
 from sajrip_utils import flags, recipes, settings
+from sajrip_utils.recipes import TUNED
 
 
 @pytest.mark.parametrize("cls", [Args, sajrip_gaussian_ablation.Args])

@@ -393,7 +393,7 @@ def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
 def train(args: Args) -> dict[str, Any]:
     """Train, or resume the run in `args.run_dir`, and return the contents of result.json."""
     args, task = recipes.prepare(args)  # checks the flags, and loads the data
-    with devices.use(args.cuda) as device:
+    with devices.use(args.cuda, speed.threads(args)) as device:
         torch.manual_seed(args.seed)
         agent = Agent(args, task, device)
         update = speed_up(agent)

@@ -25,14 +25,14 @@ import torch
 
 from benchmark.baselines.eager import Eager
 from benchmark.baselines.synthetic import SIZES, random_task
-from d4rl_tasks import plain_errors
+from d4rl_tasks import Task, plain_errors
 from sajrip_continuous import Agent, Args, speed_up
-from sajrip_utils import devices, flags
+from sajrip_utils import devices, flags, recipes, speed
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "full": {},
     "basic": {"num_smooth_states": 0, "sigma_joint": 0.0},
-    "tuned": {"recipe": "tuned", "total_timesteps": 16_000},  # its longest default run
+    "tuned": {"recipe": "tuned"},
 }
 OURS: dict[str, dict[str, Any]] = {
     "ours": {},
@@ -100,9 +100,15 @@ def peak_bytes() -> int:
 
 
 @functools.cache
+def settings(case: Case) -> tuple[Args, Task]:
+    args, task = Args(**VARIANTS[case.variant] | OURS.get(case.version, {})), random_task(*SIZES[case.task], rows=case.rows)
+    recipes.fit_to_log(args, task)
+    return args, task
+
+
+@functools.cache
 def trainer(case: Case) -> Callable[[], None]:
-    args = Args(**VARIANTS[case.variant] | OURS.get(case.version, {}))
-    task = random_task(*SIZES[case.task], rows=case.rows)
+    args, task = settings(case)
     if case.version == "jax":
         start_jax(case.device)
         from benchmark.baselines.jax_version import Jax
@@ -122,7 +128,8 @@ def trainer(case: Case) -> Callable[[], None]:
 def block(case: Case, seconds: float) -> tuple[float, float, float]:
     """Train for at least `seconds`. Returns the updates per second, the time taken, and the process's peak memory in MB."""
     on_gpu = case.device.type == "cuda"  # there eager needs the settings too, to keep TF32 off; on the CPU they are tuning
-    with devices.use(on_gpu) if case.version in OURS or (on_gpu and case.version == "eager") else nullcontext():
+    threads = speed.threads(settings(case)[0])
+    with devices.use(on_gpu, threads) if case.version in OURS or (on_gpu and case.version == "eager") else nullcontext():
         start, calls, elapsed = time.perf_counter(), 0, 0.0
         while not calls or elapsed < seconds:
             trainer(case)()
@@ -141,9 +148,9 @@ def compare(cases: list[Case], options: Options) -> None:
     rates = {case.version: [blocks[case][0] for blocks in rounds] for case in cases}
     medians = {version: statistics.median(values) for version, values in rates.items()}
     for case in cases:
-        speed = f"{medians[case.version]:.1f} ({min(rates[case.version]):.1f}-{max(rates[case.version]):.1f})"
+        rate = f"{medians[case.version]:.1f} ({min(rates[case.version]):.1f}-{max(rates[case.version]):.1f})"
         ratios = [f"{medians[case.version] / medians[name]:.1f}" if name in medians else "" for name in ("eager", "jax")]
-        cells = [case.task, case.variant, case.version, speed, *ratios, f"{first[case][1]:.0f}", f"{rounds[-1][case][2]:.0f}"]
+        cells = [case.task, case.variant, case.version, rate, *ratios, f"{first[case][1]:.0f}", f"{rounds[-1][case][2]:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -79,10 +79,10 @@ def torch_settings(threads: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def use(cuda: bool) -> Iterator[torch.device]:
+def use(cuda: bool, threads: int | None = None) -> Iterator[torch.device]:
     """The device for one run."""
     try:
-        with torch_settings():
+        with torch_settings(threads):
             if (device := choose(cuda)).type != "cpu":
                 CPU_PRODUCTS.fp32_precision = "ieee"  # Inductor may read the older switch when it tunes for a GPU
             yield device

@@ -4,6 +4,7 @@ docs/speed.md says what each one gains.
 """
 
 import functools
+import math
 import os
 import shutil
 import sys
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 
 from d4rl_tasks import UserError
 from sajrip_utils import agent_state, devices
-from sajrip_utils.protocols import Agent
+from sajrip_utils.protocols import Agent, Args
 
 type Target = Callable[..., Tensor]
 type Swaps = list[tuple[nn.Module, str, nn.Module]]  # a network, the name of one of its layers, and a stand-in for that
@@ -87,6 +88,12 @@ def in_chunks(target: Target, most_rows: int = CHUNK_ROWS) -> Target:
         return torch.cat([target(*chunk) for chunk in zip(*(x.split(size) for x in inputs), strict=True)])
 
     return chunked
+
+
+def threads(args: Args) -> int | None:
+    """One for an update so small that more gain little, which leaves the other cores to evaluation. Otherwise, all."""
+    rows = args.batch_size * (1 + args.num_smooth_states) * args.num_action_samples
+    return 1 if rows * math.prod(args.hidden_sizes) <= 256**3 else None
 
 
 def offsets_pay(device: torch.device) -> bool:

@@ -109,6 +109,19 @@ def test_all_that_cuda_compiles_has_no_graph_break_and_compiles_once(script, rec
     torch.testing.assert_close(losses(compiled=True), losses(compiled=False))
 
 
+@pytest.mark.parametrize(("recipe", "expected"), [("tuned", 1), ("paper", 2)])
+def test_a_small_update_leaves_the_other_cores_to_evaluation(recipe, expected, monkeypatch):
+    def stop(_):
+        raise InterruptedError(torch.get_num_threads())
+
+    monkeypatch.setattr(sajrip_continuous, "speed_up", stop)
+    monkeypatch.setattr(devices.machine, "cores", lambda: 2)
+    monkeypatch.setattr(sajrip_continuous.recipes, "load_task", lambda *_: TASK)
+    with devices.torch_settings(threads=2), pytest.raises(InterruptedError) as stopped:
+        sajrip_continuous.train(sajrip_continuous.Args(recipe=recipe, cuda=False))
+    assert stopped.value.args == (expected,)
+
+
 def test_compiling_is_for_long_runs_with_a_compiler(monkeypatch):
     assert not speed.should_compile(None, CPU, 1000, 512, 51)
     assert not speed.should_compile(None, CPU, 10**6, 512, 1)

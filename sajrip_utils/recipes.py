@@ -88,8 +88,8 @@ def schedule(task: Task) -> dict[str, Any]:
         "warm_start_steps": (3 if is_dense else 8) * period,
         "eval_frequency": period,
         "hidden_sizes": (128, 128) if is_small else (256, 256),
-        "tau": 0.015 if is_small else 0.005,
-        "q_lr": 1e-3 if is_dense else 3e-4,
+        "tau": 0.03 if is_small else 0.005,
+        "q_lr": (5e-4 if is_small else 1e-3) if is_dense else 3e-4,
         "policy_lr": round(min(1e-3, max(3e-4, 8e-3 / actions)), 5),
     }
 

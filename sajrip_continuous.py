@@ -386,7 +386,7 @@ class Agent:
 
 def speed_up(agent: Agent) -> Callable[[bool, bool], dict[str, Tensor]]:
     """Return `agent.update`, made faster where that changes no result. Nothing here is needed to understand the algorithm."""
-    speed.tune(agent, losses=["critic_loss", "lower_q", "generator_loss", "discriminator_loss"])
+    speed.tune(agent)
     return graphs.graphed(agent)
 
 

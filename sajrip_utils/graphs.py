@@ -5,13 +5,14 @@ import pickle
 import random
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from d4rl_tasks import UserError
-from sajrip_utils import agent_state, devices
+from sajrip_utils import agent_state, branches, devices
 from sajrip_utils.protocols import Agent, Update
 from sajrip_utils.watch import Watch
 
@@ -43,6 +44,7 @@ class Replayer:
         self.agent = agent
         self.watch: Watch | None = Watch(agent)  # None once graphs are given up
         self.replays: dict[tuple, Callable[[], Any] | None] = {}  # None after the plain update, until the capture
+        self.stream, *self.branches = (torch.cuda.Stream() for _ in range(1 + branches.STREAMS))
         self.updates = self.changes = 0
 
     def __call__(self, *mode: Any) -> Any:
@@ -54,7 +56,7 @@ class Replayer:
                 self._give_up(f"{name} keeps changing, and a replay would freeze it")
         if self.watch and mode in self.replays and not self.replays[mode]:
             try:
-                self.replays[mode] = _checked_replay(self.agent, mode)
+                self.replays[mode] = self._capture(mode)
                 if name := self.watch.changed():
                     raise UserError(f"the check cannot put {name} back in place")
             except Exception as error:  # capture fails in many ways. A fault of the update's own recurs below.
@@ -62,12 +64,21 @@ class Replayer:
         replay = self.replays.setdefault(mode, None)
         return replay() if replay else self.agent.update(*mode)
 
+    def _capture(self, mode: tuple) -> Callable[[], Any]:
+        try:
+            return _checked_replay(self.agent, mode, self.stream, self.branches)
+        except Exception as error:  # as when a changed script launches kernels of its own, which no branch waits for
+            why = devices.reason(error).removeprefix("UserError: ")
+        replay, self.branches = _checked_replay(self.agent, mode, self.stream, []), []
+        print(f"going on without branches in the CUDA graphs: {why}", file=sys.stderr)
+        return replay
+
     def _give_up(self, why: str) -> None:
         print(f"going on without CUDA graphs: {why}", file=sys.stderr)
         self.watch, self.replays = None, {}
 
 
-def _checked_replay(agent: Agent, mode: tuple) -> Callable[[], Any]:
+def _checked_replay(agent: Agent, mode: tuple, stream: torch.cuda.Stream, others: list[torch.cuda.Stream]) -> Callable[[], Any]:
     """Replays must equal plain updates to the last bit: a resumed run has plain ones where the whole run had replays."""
 
     def trial(update: Callable[[], Any]) -> Any:
@@ -75,13 +86,12 @@ def _checked_replay(agent: Agent, mode: tuple) -> Callable[[], Any]:
             logs = [{tag: torch.as_tensor(value).clone() for tag, value in update().items()} for _ in range(CHECKED_UPDATES)]
             return logs, copy.deepcopy(agent_state.take(agent)["networks"])
 
-    stream = torch.cuda.Stream()  # the plain updates also prepare the libraries for a capture on this stream
     torch.cuda.synchronize()
     try:
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):  # the plain updates also prepare the libraries for a capture on this stream
             expected = trial(lambda: agent.update(*mode))
             with agent_state.kept(agent):
-                replay = _captured(agent, mode, stream)
+                replay = _captured(agent, mode, stream, others)
             replayed = trial(replay)
     finally:
         torch.cuda.synchronize()
@@ -96,12 +106,13 @@ def _host_streams() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
-def _captured(agent: Agent, mode: tuple, stream: torch.cuda.Stream) -> Callable[[], Any]:
+def _captured(agent: Agent, mode: tuple, stream: torch.cuda.Stream, others: list[torch.cuda.Stream]) -> Callable[[], Any]:
     graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[torch.cuda.current_device()]
     spare, host_streams = generator.clone_state(), _host_streams()
     try:
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            logs = agent.update(*mode)
+            with branches.Branches(others) if others else nullcontext():
+                logs = agent.update(*mode)
     except Exception:
         generator.graphsafe_set_state(spare)  # a failed capture can leave the generator refusing every draw
         raise

@@ -3,7 +3,6 @@
 docs/speed.md says what each one gains.
 """
 
-import functools
 import math
 import os
 import shutil
@@ -19,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from d4rl_tasks import UserError
-from sajrip_utils import agent_state, devices
+from sajrip_utils import agent_state, branches, devices
 from sajrip_utils.protocols import Agent, Args
 
 type Target = Callable[..., Tensor]
@@ -109,36 +108,28 @@ def should_compile(asked: bool | None, device: torch.device, updates: int, batch
         raise UserError("--compile needs a C++ compiler (g++, or the one named by $CXX) and Python's header files")
     if asked is not None:
         return asked
-    if device.type == "cuda":
-        return can and updates >= 200_000
-    return can and copies >= MANY_COPIES and updates * batch_size * copies >= 1e8
+    return can and copies >= MANY_COPIES and updates * batch_size * copies >= (1e9 if device.type == "cuda" else 1e8)
 
 
-def compiled(functions: dict[str, Callable[..., Any]], asked: bool | None) -> dict[str, Callable[..., Any]]:
-    """If compiling one fails and the user did not ask for it, say so once and go on without compiling any."""
+def compiled(function: Target, asked: bool | None) -> Target:
+    """If compiling fails and the user did not ask for it, say so once and go on without."""
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to switch TF32 on
-    failed = False
+    fast: Target | None = None
 
-    @functools.cache
-    def fast(function: Callable[..., Any]) -> Callable[..., Any]:
-        # On CUDA, padding the rows of the activations would copy them.
-        result = torch.compile(function, fullgraph=True, dynamic=False, options={"comprehensive_padding": False})
-        # Left until it is needed, a backward pass would fail to compile where nothing can fall back.
-        return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)(result)
-
-    def call(function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-        nonlocal failed
-        if not failed:
-            try:
-                return fast(function)(*inputs, **named)
+    def call(*inputs: Any, **named: Any) -> Tensor:
+        nonlocal fast
+        if fast is not function:
+            try:  # On CUDA, padding the rows of the activations would copy them.
+                fast = fast or torch.compile(function, fullgraph=True, dynamic=False, options={"comprehensive_padding": False})
+                return fast(*inputs, **named)
             except Exception as error:  # Dynamo, Inductor, Triton and g++ each fail in their own way
                 if asked:
                     raise UserError(f"--compile failed ({devices.reason(error)})") from error
                 print(f"going on without torch.compile ({devices.reason(error)})", file=sys.stderr)
-                failed = True
+                fast = function
         return function(*inputs, **named)
 
-    return {name: functools.partial(call, function) for name, function in functions.items()}
+    return call
 
 
 def _plain_networks(agent: Agent, inputs: tuple[Tensor, ...]) -> list[nn.Module]:
@@ -180,14 +171,13 @@ def _checked_swaps(agent: Agent, compiling: bool) -> Swaps | None:
     return swaps if error.norm() <= 3e-3 * plain.norm() else None
 
 
-def tune(agent: Agent, losses: list[str]) -> None:
-    """Replace the agent's `smoothed_value`, and on CUDA the methods named in `losses`, with faster ones."""
+def tune(agent: Agent) -> None:
+    """Replace the agent's `smoothed_value` with a faster one."""
     args, on_cpu = agent.args, agent.device.type == "cpu"
     copies = (args.num_smooth_states + (not args.mirrored_noise)) * args.num_action_samples
     compiling = should_compile(args.compile, agent.device, args.total_timesteps, args.batch_size, copies)
-    swaps = _checked_swaps(agent, compiling) if copies >= MANY_COPIES else None
-    if compiling:
-        names = ["smoothed_value", *([] if on_cpu else losses)]
-        vars(agent).update(compiled({name: getattr(agent, name) for name in names}, args.compile))
-    if swaps is not None:
-        vars(agent)["smoothed_value"] = with_layers(in_chunks(agent.smoothed_value) if on_cpu else agent.smoothed_value, swaps)
+    target = compiled(agent.smoothed_value, args.compile) if compiling else agent.smoothed_value
+    if copies >= MANY_COPIES and (swaps := _checked_swaps(agent, compiling)) is not None:
+        target = with_layers(in_chunks(target) if on_cpu else target, swaps)
+    if compiling or copies >= MANY_COPIES:
+        vars(agent)["smoothed_value"] = branches.as_one(target)

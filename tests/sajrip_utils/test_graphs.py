@@ -1,21 +1,24 @@
 """Updates replayed from the stand-in for CUDA graphs equal plain ones to the last bit, or graphs go off with a reason."""
 
-import itertools
 import random
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from helpers import CPU, assert_same_training, progress
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from recorded_graphs import Gpu
 from torch.optim.lr_scheduler import ExponentialLR, StepLR
+from torch.utils import _python_dispatch
 
 import sajrip_continuous
 import sajrip_gaussian_ablation
 from benchmark.baselines.synthetic import random_task
 from d4rl_tasks import UserError
-from sajrip_utils import agent_state, export, flags, graphs
+from sajrip_utils import agent_state, branches, export, flags, graphs
 from sajrip_utils.watch import Watch
 
 TASK = random_task(11, 3, rows=200)
@@ -138,9 +141,55 @@ def test_what_a_replay_would_freeze_turns_graphs_off_in_one_line(reason, gpu, ca
 
 
 def test_the_check_finds_what_the_watch_cannot_see(gpu, capsys):
-    hidden = itertools.count()
-    replayed, lines = compare(gpu, capsys, inside=lambda _: 2 if UPDATES + 2 <= next(hidden) < UPDATES + 5 else 1)
+    replayed, lines = compare(gpu, capsys, inside=lambda _: 2 if _python_dispatch._get_current_dispatch_mode() else 1)
     assert not replayed and lines == ["going on without CUDA graphs: replayed updates differ from plain ones"]
+
+
+def test_a_kernel_that_the_branches_cannot_see_costs_only_the_branches(gpu, capsys):
+    def unseen(agent):
+        is_branching = isinstance(_python_dispatch._get_current_dispatch_mode(), branches.Branches)
+        with _python_dispatch._pop_mode_temporarily() if is_branching else nullcontext():
+            agent.qf2.seen.copy_(agent.qf1.fc3.bias.detach())
+
+    def prepare(agent):
+        agent.qf2.seen = torch.nn.Buffer(torch.zeros(1))
+
+    line = "going on without branches in the CUDA graphs: replayed updates differ from plain ones"
+    assert compare(gpu, capsys, inside=unseen, prepare=prepare) == (True, [line])
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(st.sampled_from(["new", "in place", "as one"]), *[st.integers(0, 3)] * 3), max_size=12), st.integers(1, 4)
+)
+def test_any_program_gives_the_same_values_in_branches(program, streams):
+    def run(x):
+        for kind, i, j, k in program:
+            if kind == "new":
+                x[i] = x[j] - 2 * x[k]
+            elif kind == "in place":
+                x[i][1:].add_(x[j].sum())
+            else:
+                x[i] = branches.as_one(lambda first, k=k: first * 3 + x[k])(x[j])
+        return x
+
+    start = torch.arange(8).reshape(4, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        gpu = Gpu(patch)
+        graph, values = torch.cuda.CUDAGraph(), [row.clone() for row in start - 9]
+        inputs = list(values)
+        with gpu.capture(graph), branches.Branches([torch.cuda.Stream() for _ in range(streams)]):
+            run(values)
+    torch._foreach_copy_(inputs, list(start))
+    graph.replay()
+    torch.testing.assert_close(values, run([row.clone() for row in start]))
+
+
+def test_work_that_shares_no_data_does_not_wait(gpu):
+    graph, (x, y) = torch.cuda.CUDAGraph(), (torch.ones(2), torch.ones(3))
+    with gpu.capture(graph), branches.Branches([torch.cuda.Stream(), torch.cuda.Stream()]):
+        x.exp().sum(), y.cos().neg()
+    assert [call[0].__name__.split(".")[0] for call in graph.order] == ["cos", "neg", "exp", "sum"]
 
 
 def test_the_contents_of_a_tensor_are_watched_only_on_the_host():

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from functorch.compile import make_boxed_func
 from helpers import CPU
-from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sajrip_continuous
@@ -96,12 +94,12 @@ def test_an_update_can_be_captured(script, mode, mirrored_noise):
 
 
 @pytest.mark.parametrize(("script", "recipe"), [(sajrip_continuous, "tuned"), (sajrip_gaussian_ablation, "paper")])
-def test_all_that_cuda_compiles_has_no_graph_break_and_compiles_once(script, recipe):
+def test_the_target_has_no_graph_break_and_compiles_once(script, recipe):
     def losses(compiled):
         torch.manual_seed(0)
         agent = script.Agent(script.Args(recipe=recipe, batch_size=8, num_smooth_states=3), TASK, CPU)
-        for name in ("smoothed_value", "critic_loss", "lower_q", "generator_loss", "discriminator_loss") * compiled:
-            setattr(agent, name, torch.compile(getattr(agent, name), fullgraph=True, dynamic=False, backend="aot_eager"))
+        if compiled:
+            agent.smoothed_value = torch.compile(agent.smoothed_value, fullgraph=True, dynamic=False, backend="aot_eager")
         with torch._dynamo.config.patch(error_on_recompile=True):
             return [agent.update(step % 2 == 0, step <= 2) for step in range(1, 7)]
 
@@ -136,20 +134,16 @@ def broken(*_):
     raise RuntimeError("no Triton\nand a long story")
 
 
-@pytest.mark.parametrize("stage", ["torch.compile itself", "forward", "backward"])
+@pytest.mark.parametrize("stage", ["torch.compile itself", "the first call"])
 def test_a_failure_to_compile_costs_one_line_unless_it_was_asked_for(stage, monkeypatch, capsys):
-    compilers = {"fw_compiler": broken if stage == "forward" else lambda graph, _: make_boxed_func(graph), "bw_compiler": broken}
-    backend, compile = aot_autograd(**compilers), torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **_: compile(f, backend=backend) if stage in ("forward", "backward") else broken()
-    )
-    functions, x = {"square": lambda x: x * x, "cube": lambda x: x**3}, torch.tensor(2.0, requires_grad=True)
-    for function in [*speed.compiled(functions, asked=None).values()] * 2:
-        function(x).backward()
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=broken) if stage == "the first call" else broken())
+    square, x = speed.compiled(lambda x: x * x, asked=None), torch.tensor(3.0)
+    assert square(x) == square(x) == 9
     (line,) = capsys.readouterr().err.splitlines()
-    assert x.grad == 2 * (4 + 12) and line.startswith("going on without torch.compile") and "no Triton" in line
+    assert line.startswith("going on without torch.compile") and "no Triton" in line
     with pytest.raises(UserError, match=r"--compile failed.*no Triton"):
-        speed.compiled(functions, asked=True)["square"](x)
+        speed.compiled(lambda x: x * x, asked=True)(x)
 
 
 def test_the_jax_baseline_asks_for_float32_in_every_product():

@@ -371,7 +371,8 @@ def test_a_run_stored_in_format_2_evaluates_resumes_and_is_reported(tmp_path):
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / "run"
     before = progress(folder)
-    assert read_runs(tmp_path)[0].result == result(folder)
+    stored = result(folder)  # it is older than this flag
+    assert read_runs(tmp_path)[0].result == stored | {"args": stored["args"] | {"discriminator_shrink": 1}}
     score = saved_runs.evaluate_saved(Args(run_dir=folder), make_policy)
     assert score == pytest.approx(float(before[-1]["episodic_return"]), rel=1e-3)
     sajrip_continuous.train(Args(run_dir=folder, dataset_path=tmp_path / "data.npz", total_timesteps=16, eval_workers=0))

@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 from helpers import ROOT
 
-from examples import greenhouse, recording, tank
+from examples import basin, greenhouse, recording, tank
 
 PLANTS = [
     pytest.param(tank, "Tank-v0", tank.pi_controller, id="tank"),
     pytest.param(greenhouse, "Greenhouse-v0", greenhouse.thermostats, id="greenhouse"),
+    pytest.param(basin, "Basin-v0", basin.oxygen_controller, id="basin"),
 ]
 
 
@@ -62,6 +63,11 @@ def test_a_trip_is_fined_and_ends_its_shift():
 def test_a_boiler_left_on_with_the_vents_shut_kills_the_crop():
     log = recording.record("Greenhouse-v0", lambda rng: lambda s: np.array([2000, 0, 0]), 1)
     assert log["terminals"][-1] and log["rewards"][-1] < -4900 and log["observations"][-1, 0] > 44
+
+
+def test_a_basin_without_air_breaches_its_permit():
+    log = recording.record("Basin-v0", lambda rng: lambda s: np.zeros(2), 1)
+    assert log["terminals"][-1] and log["rewards"][-1] < -5000 and log["observations"][-1, 0] > 14
 
 
 @pytest.mark.parametrize(("name", "message"), [("old.csv", "exists"), ("old.npz", "exists"), ("new.txt", ".csv or .npz")])

@@ -14,7 +14,7 @@ import numpy as np
 
 from examples import recording
 
-DT, VOLUME = 1 / 6, 6000.0  # h and m³. Concentrations are in mg/l.
+DT, HOURS, VOLUME = 600.0, 1 / 6, 6000.0  # a step in s and in h, and m³. Concentrations are in mg/l.
 TRANSFER, SATURATED = 1.5e-3, 9.0  # oxygen's rate of transfer, per hour for each m³/h of air, and its ceiling
 COLUMNS = "spell time ammonium nitrate oxygen carbon inflow load temperature price hour air methanol reward breach"
 
@@ -39,7 +39,7 @@ class Basin(gym.Env):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         air, methanol = np.clip(action, self.action_space.low, self.action_space.high).tolist()
         ammonium, nitrate, oxygen, carbon, inflow, load, temperature, price, hour = self.state
-        dilution, dt = inflow / VOLUME, DT / 10
+        dilution, dt = inflow / VOLUME, HOURS / 10
         for _ in range(10):
             nitrified, fed = nitrification(ammonium, oxygen, temperature), carbon / (carbon + 8)
             denitrified = 14 * fed * nitrate / (nitrate + 1) * 0.8 / (oxygen + 0.8)
@@ -50,9 +50,9 @@ class Basin(gym.Env):
             oxygen = max(oxygen + dt * (TRANSFER * air * (SATURATED - oxygen) - 4.3 * nitrified - burnt), 0)
         fines = inflow / 1000 * (4 * ammonium + 3 * max(ammonium - 4, 0) ** 2 + 3 * nitrate + 0.3 * carbon)
         breach = ammonium > 15
-        reward = -DT * (price * 0.04 * air + 0.35 * methanol + fines) - 5000 * breach
+        reward = -HOURS * (price * 0.04 * air + 0.35 * methanol + fines) - 5000 * breach
 
-        noise, hour = self.np_random.normal(size=2).tolist(), (hour + DT) % 24
+        noise, hour = self.np_random.normal(size=2).tolist(), (hour + HOURS) % 24
         inflow = max(inflow + 0.1 * (850 - 300 * math.cos(2 * math.pi * (hour - 3) / 24) - inflow) + 30 * noise[0], 100)
         load += 0.03 * (35 - load) + 0.8 * noise[1]
         price = 0.25 if 16 <= hour < 21 else 0.1
@@ -88,4 +88,4 @@ def model_based(rng: np.random.Generator) -> recording.Policy:
 
 
 if __name__ == "__main__":
-    recording.main("Basin-v0", oxygen_controller, model_based, 120, COLUMNS, DT * 3600)
+    recording.main("Basin-v0", oxygen_controller, model_based, 120, COLUMNS, DT)

@@ -82,13 +82,13 @@ def schedule(task: Task) -> dict[str, Any]:
     rows, actions = task.transitions.actions.shape
     columns = task.spaces.state_dim + actions
     is_small, is_dense = columns <= 12, rows >= 500 * columns**2
-    period = 50 * round(min(12, max(6, 0.45 * rows**0.25)))
+    period = 600 if is_small and not is_dense else 50 * round(min(12, max(6, 0.45 * rows**0.25)))
     return {
         "total_timesteps": 20 * period,
         "warm_start_steps": (3 if is_dense else 8) * period,
         "eval_frequency": period,
         "hidden_sizes": (128, 128) if is_small else (256, 256),
-        "tau": 0.03 if is_small else 0.005,
+        "tau": 0.03 if is_small and is_dense else 0.005,
         "q_lr": (5e-4 if is_small else 1e-3) if is_dense else 3e-4,
         "policy_lr": round(min(1e-3, max(3e-4, 8e-3 / actions)), 5),
     }

@@ -49,7 +49,7 @@ def schedule(rows, states=4, actions=2):
 
 
 def test_the_schedule_follows_the_size_of_the_log():
-    lengths = [schedule(10**power)["total_timesteps"] for power in range(9)]
+    lengths = [schedule(10**power, 11, 3)["total_timesteps"] for power in range(9)]
     assert lengths == sorted(lengths) and lengths[0] >= 1000 and lengths[3] < lengths[5] <= lengths[-1] <= 20_000
     for each in map(schedule, (1, 9_000, 50_000, 10**7)):
         assert each["total_timesteps"] % each["eval_frequency"] == 0 < each["warm_start_steps"] < each["total_timesteps"] / 2
@@ -61,6 +61,12 @@ def test_the_critics_are_quick_only_where_the_log_is_dense():
     maze, door, hopper = schedule(10**6), schedule(10**6, 39, 28), schedule(10**4, 11, 3)
     assert maze["q_lr"] > door["q_lr"] == hopper["q_lr"] and maze["tau"] > door["tau"] == hopper["tau"]
     assert maze["policy_lr"] == hopper["policy_lr"] > door["policy_lr"]
+
+
+def test_a_small_sparse_log_gets_a_slow_target_and_the_time_for_it():
+    """Under a fast target, or after a short warm start, the critics lead the greenhouse's policy far below its log."""
+    greenhouse = schedule(43_050, 9, 3)
+    assert greenhouse["tau"] <= 0.005 and greenhouse["tau"] * greenhouse["warm_start_steps"] >= 24
 
 
 def test_flags_newer_than_format_1_are_at_the_papers_values():

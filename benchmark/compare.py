@@ -161,4 +161,4 @@ def main(args: Args) -> int:
 
 if __name__ == "__main__":
     with plain_errors():
-        sys.exit(main(Args(**flags.checked(Args, vars(tyro.cli(Args, description=__doc__))))))
+        sys.exit(main(flags.parse(Args, __doc__)))

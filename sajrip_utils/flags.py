@@ -85,4 +85,6 @@ def parse[T](cls: type[T], description: str | None = None, argv: Sequence[str] |
     """tyro.cli, with the ranges checked. Only the flags that were typed reach the constructor, so it can tell them apart."""
     values = vars(tyro.cli(cls, description=description, args=argv))
     typed = {word.split("=")[0].replace("_", "-") for word in (sys.argv[1:] if argv is None else argv)}
+    hints = typing.get_type_hints(cls, include_extras=True)
+    typed |= {flag(name) for name, hint in hints.items() if tyro.conf.Positional in typing.get_args(hint)}
     return cls(**checked(cls, {name: value for name, value in values.items() if {flag(name), flag(f"no_{name}")} & typed}))

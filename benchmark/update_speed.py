@@ -72,7 +72,7 @@ class Case(NamedTuple):
 
     @property
     def updates_per_call(self) -> int:
-        return 500 if self.device.type == "cuda" else 4 if self.variant == "full" else 20
+        return 100 if self.device.type == "cuda" else 4 if self.variant == "full" else 20
 
 
 def start_jax(device: torch.device) -> bool:

@@ -75,6 +75,8 @@ def build(args: Args, task: Task) -> tuple[Any, Any]:
     if args.exp_name == "iql":
         returns = preprocessing.ReturnBasedRewardScaler(multiplier=1000)
         returns.fit_with_transition_picker(buffer.episodes, buffer.transition_picker)
+        if returns.return_min > returns.return_max / 2:  # without a poor episode the range is noise, and IQL does not learn
+            returns.return_min = 0.0
         config["reward_scaler"] = returns if returns.return_max != returns.return_min else None
         decay = d3rlpy.optimizers.CosineAnnealingLRFactory(args.total_timesteps)
         config["actor_optim_factory"] = d3rlpy.optimizers.AdamFactory(lr_scheduler_factory=decay)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -96,6 +97,15 @@ def test_iql_has_its_papers_settings_and_bears_constant_columns(env_id, expected
     assert (method.config.expectile, method.config.weight_temp) == expected
     assert np.isfinite(list(method.update(buffer.sample_transition_batch(8)).values())).all()
     assert method.predict(arrays["observations"])[:, 0] == pytest.approx(1500, rel=1e-3)
+
+
+@needs_d3rlpy
+@pytest.mark.parametrize(("returns", "scale"), [((10, 50), 25), ((40, 50), 20), ((-50, -40), 100), ((50, 50), 20)])
+def test_iqls_rewards_span_1000_and_from_0_if_no_episode_is_poor(returns, scale):
+    states = np.float32([[0], [1]])
+    task = SimpleNamespace(transitions=Transitions(states, states, np.float32(returns), states, np.ones(2, np.float32)))
+    scaler = peers.build(peers.Args("iql"), task)[0].config.reward_scaler
+    assert scaler.transform_numpy(np.ones(1)) == pytest.approx(scale)
 
 
 @pytest.mark.parametrize("methods", [("tuned",), pytest.param(("tuned", "td3bc", "iql"), marks=needs_d3rlpy)], ids=len)

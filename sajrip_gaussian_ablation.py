@@ -400,7 +400,7 @@ def train(args: Args) -> dict[str, Any]:
         with open_run(args, task, agent) as run:
             for step in run.remaining_steps():
                 run.losses.add(update(step % args.policy_frequency == 0, step <= args.warm_start_steps))
-                if step % 100 == 0 and (args.adaptive_q or args.deterministic):  # not the paper's
+                if (args.adaptive_q or args.deterministic) and step in recipes.steps_to_weigh_critics(args):  # not the paper's
                     agent.weigh_critics(step <= args.warm_start_steps)
 
                 if step % args.eval_frequency == 0 or step == args.total_timesteps:

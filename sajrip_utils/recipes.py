@@ -97,3 +97,8 @@ def schedule(task: Task) -> dict[str, Any]:
 def fit_to_log(args: Args, task: Task) -> None:
     """Set what the recipe has left to the size of the log."""
     vars(args).update({name: value for name, value in schedule(task).items() if vars(args)[name] is None})
+
+
+def steps_to_weigh_critics(args: Args) -> range:
+    """Every 100th update, until 12,000 after the warm start. Later the agreement can sink although the critics stay good."""
+    return range(100, args.warm_start_steps + 12_001, 100)

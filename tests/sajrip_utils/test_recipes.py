@@ -6,7 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from helpers import TINY
 
+import sajrip_continuous
 import sajrip_gaussian_ablation
 from sajrip_continuous import Args
 from sajrip_utils import flags, recipes, settings
@@ -67,6 +70,22 @@ def test_a_small_sparse_log_gets_a_slow_target_and_the_time_for_it():
     """Under a fast target, or after a short warm start, the critics lead the greenhouse's policy far below its log."""
     greenhouse = schedule(43_050, 9, 3)
     assert greenhouse["tau"] <= 0.005 and greenhouse["tau"] * greenhouse["warm_start_steps"] >= 24
+
+
+@pytest.mark.parametrize("script", [sajrip_continuous, sajrip_gaussian_ablation])
+def test_a_long_run_keeps_the_agreement_that_it_had_12_000_updates_after_the_warm_start(script, tmp_path, monkeypatch):
+    """On halfcheetah the agreement sinks later, while following the critics is still worth five points."""
+    steps = []
+    monkeypatch.setattr(script, "speed_up", lambda _: lambda *_: steps.append(None) or {})
+    monkeypatch.setattr(script.Agent, "critic_agreement", lambda _: torch.tensor(0.7 if len(steps) <= 12_500 else 0.3))
+    long = {"recipe": "tuned", "warm_start_steps": 500, "total_timesteps": 14_000, "eval_frequency": 14_000}
+    result = script.train(script.Args(**TINY | long, run_dir=tmp_path))
+    assert result["verdict"]["critic_agreement"] == pytest.approx(0.7)
+
+
+def test_the_critics_are_weighed_to_the_end_of_every_default_run():
+    for each in (schedule(10**power, *shape) for power in range(9) for shape in ((4, 2), (39, 28))):
+        assert each["total_timesteps"] in recipes.steps_to_weigh_critics(SimpleNamespace(**each))
 
 
 def test_flags_newer_than_format_1_are_at_the_papers_values():
